@@ -1,5 +1,7 @@
 //! How busy other programs keep the host's CPUs.
 
+use std::collections::BTreeMap;
+
 use super::files::Dir;
 
 /// The threads of other processes that are running, or waiting for a CPU, at this moment.
@@ -25,6 +27,36 @@ pub fn other_runnable_threads(root: &Dir) -> Option<u32> {
     Some(runnable.saturating_sub(own.max(1) as u32))
 }
 
+/// The time that the threads of a process spend ready to run, but without a CPU.
+pub struct CpuWait {
+    threads: Dir,
+    /// Each thread's total at the last look, in nanoseconds.
+    seen: BTreeMap<String, u64>,
+}
+
+impl CpuWait {
+    pub fn of(root: &Dir, process: u32) -> Self {
+        Self {
+            threads: root.dir(format!("proc/{process}/task")),
+            seen: BTreeMap::new(),
+        }
+    }
+
+    /// The most seconds that one thread has waited since the last call.
+    pub fn longest(&mut self) -> Option<f64> {
+        let total = |thread: String| {
+            let times = self.threads.text(format!("{thread}/schedstat"))?;
+            Some((thread, times.split(' ').nth(1)?.parse().ok()?))
+        };
+        let now = BTreeMap::from_iter(self.threads.names("").into_iter().filter_map(total));
+        let before = std::mem::replace(&mut self.seen, now);
+        let growth = |(thread, total): (&String, &u64)| {
+            total.saturating_sub(before.get(thread).copied().unwrap_or(0))
+        };
+        Some(self.seen.iter().map(growth).max()? as f64 / 1e9)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::files::FakeRoot;
@@ -39,6 +71,23 @@ mod tests {
             ("proc/self/task/12/stat", "12 (worker) R 1 10"),
         ]);
         assert_eq!(other_runnable_threads(&fake.root), Some(5));
+    }
+
+    #[test]
+    fn the_wait_for_a_cpu_is_that_of_the_worst_thread_since_the_last_look() {
+        let fake = FakeRoot::new(&[
+            ("proc/7/task/7/schedstat", "900 3000000000 12"),
+            ("proc/7/task/8/schedstat", "900 1000000000 12"),
+        ]);
+        let mut wait = CpuWait::of(&fake.root, 7);
+        assert_eq!(wait.longest(), Some(3.0));
+        std::fs::write(
+            fake.root.path("proc/7/task/8/schedstat"),
+            "950 1500000000 13",
+        )
+        .unwrap();
+        assert_eq!(wait.longest(), Some(0.5));
+        assert_eq!(CpuWait::of(&fake.root, 9).longest(), None);
     }
 
     #[test]

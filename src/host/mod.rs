@@ -19,4 +19,5 @@ pub(crate) use describe::read;
 pub use free_memory::free_memory;
 pub use heap::keep_freed_memory;
 pub use kernel_log::{parse as parse_xid, starts_driver, xids};
+pub(crate) use load::CpuWait;
 pub use nic::{nearest_nics, nics, read_nics};

@@ -9,7 +9,7 @@ use crate::catalog::collective::Collective;
 use crate::gpu::collective::{
     CollectiveAnswer, CollectiveCall, IsolatedCall, Member, Operation, Options, Pace, Registration,
 };
-use crate::gpu::{Call, ErrorKind};
+use crate::gpu::{Answer, Call, ErrorKind};
 use crate::plan::network::Round;
 use crate::ranks::{Workers, pick};
 use crate::report::words::group;
@@ -238,10 +238,8 @@ impl<'a> PairRunner<'a> {
     }
 
     fn read_connections(&mut self, pairs: &[&mut NetworkPair]) {
-        let gpus = pairs.iter().flat_map(|it| it.gpus);
-        let orders = gpus.map(|gpu| (gpu, vec![Call::Isolated(IsolatedCall::Connection)]));
-        for (gpu, reply) in self.workers.try_call(orders.collect()) {
-            let found = pick!(reply.unwrap_or_default(), Connection).next();
+        for (gpu, answers) in self.query(pairs, IsolatedCall::Connection) {
+            let found = pick!(answers, Connection).next();
             if let (Some(found), Some(index)) = (found, self.network.index_of(gpu)) {
                 let known = &mut self.network.endpoints[index].connection;
                 if known.nics.is_empty() || !found.nics.is_empty() {
@@ -310,18 +308,45 @@ impl<'a> PairRunner<'a> {
             pair.size = Some(size);
             iterations.insert(pair.gpus, (size, count as u32));
         }
+        self.cpu_waits(pairs);
         let timed = self.ask(pairs, limit, |pair, _| {
             let one = iterations
                 .get(&pair.gpus)
                 .map(|&(size, count)| run(size, count, true));
             one.map_or(Vec::new(), |it| vec![it; LOOPS])
         });
+        let waits = self.cpu_waits(pairs);
         for pair in pairs.iter_mut().filter(|it| it.failure.is_none()) {
-            let best = seconds(pair, &timed).into_iter().reduce(f64::min);
-            pair.rate = best
-                .zip(pair.size)
-                .map(|(seconds, size)| size as f64 / seconds / 1e9);
+            let seconds = seconds(pair, &timed);
+            let best = seconds.iter().copied().reduce(f64::min);
+            let Some((best, &(size, count))) = best.zip(iterations.get(&pair.gpus)) else {
+                continue;
+            };
+            pair.rate = Some(size as f64 / best / 1e9);
+            let total = seconds.iter().sum::<f64>() * f64::from(count);
+            let [one, other] = (pair.gpus).map(|gpu| Some((waits.get(&gpu)? / total).min(1.0)));
+            pair.cpu_wait = one.zip(other).map(Into::into);
         }
+    }
+
+    /// The seconds for which each GPU's NCCL has waited for a CPU since the last call.
+    fn cpu_waits(&mut self, pairs: &[&mut NetworkPair]) -> BTreeMap<usize, f64> {
+        let seconds =
+            |(gpu, answers): (usize, Vec<_>)| Some((gpu, pick!(answers, Seconds).next()?));
+        let answers = self.query(pairs, IsolatedCall::CpuWait);
+        answers.filter_map(seconds).collect()
+    }
+
+    /// Asks each GPU of the pairs about its process. One that fails has no answers.
+    fn query(
+        &mut self,
+        pairs: &[&mut NetworkPair],
+        call: IsolatedCall,
+    ) -> impl Iterator<Item = (usize, Vec<Answer>)> + use<> {
+        let gpus = pairs.iter().flat_map(|it| it.gpus);
+        let orders = gpus.map(|gpu| (gpu, vec![Call::Isolated(call.clone())]));
+        let replies = self.workers.try_call(orders.collect()).into_iter();
+        replies.map(|(gpu, reply)| (gpu, reply.unwrap_or_default()))
     }
 
     /// Sends each GPU of the pairs that have not failed its calls, given its rank in the pair.

@@ -96,6 +96,7 @@ codes! {
     SlowSwitch "slow-switch" Plain,
     SlowRoute "slow-route" Plain,
     SlowNetwork "slow-network" Blocks,
+    CpuWait "cpu-wait" Blocks,
     NetworkUnclear "network-unclear" Blocks,
     NetworkCongested "network-congested" Plain,
     CollectiveSlow "collective-slow" Plain,

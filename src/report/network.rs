@@ -89,6 +89,8 @@ pub struct NetworkPair {
     pub size: Option<u64>,
     /// GB/s.
     pub rate: Option<f64>,
+    /// For each GPU, the largest share of the loops' time for which a thread of NCCL waited for a CPU.
+    pub cpu_wait: Option<[f64; 2]>,
     pub failure: Option<PairFailure>,
 }
 

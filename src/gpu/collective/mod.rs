@@ -64,6 +64,9 @@ pub enum IsolatedCall {
     },
     /// [`Answer::Connection`](super::Answer::Connection) of the latest communicator.
     Connection,
+    /// [`Answer::Seconds`](super::Answer::Seconds): the longest that one of the process's threads has
+    /// waited for a CPU since the last such call. `Done` if the system does not tell.
+    CpuWait,
     Stop,
 }
 

@@ -67,6 +67,8 @@ pub struct Isolated {
     pub communicators: Communicators,
     /// What each GPU's log has told.
     pub connections: HashMap<usize, Connection>,
+    /// The seconds for which each GPU's process has waited for a CPU, since it was last asked.
+    pub cpu_waits: HashMap<usize, f64>,
     /// When each GPU last filled its buffers, in bits. Pairs that did so together run together.
     pub filled: HashMap<usize, u64>,
     /// For such a time, a leaf and a rail: the GPUs whose traffic leaves that leaf.

@@ -90,6 +90,9 @@ pub enum Kind {
     NicErrors {
         per_second: Amount,
     },
+    CpuWait {
+        share: Share,
+    },
     NoGpudirect {},
     TcpFallback {},
     LeafSlow {

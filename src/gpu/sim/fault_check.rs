@@ -59,6 +59,7 @@ impl Fault {
             | Kind::NicRate { .. }
             | Kind::NicSlow { .. }
             | Kind::NicErrors { .. }
+            | Kind::CpuWait { .. }
             | Kind::NoGpudirect {}
             | Kind::TcpFallback {}
             | Kind::LeafSlow { .. } => hardware.check_network_fault(self.kind),

@@ -18,6 +18,10 @@ impl World {
                 let known = self.isolated.connections.get(&gpu);
                 return Ok(Answer::Connection(known.cloned().unwrap_or_default()));
             }
+            IsolatedCall::CpuWait => {
+                let waited = self.isolated.cpu_waits.remove(&gpu);
+                return Ok(Answer::Seconds(waited.unwrap_or(0.0)));
+            }
             IsolatedCall::Stop => Ok(Answer::Done),
             IsolatedCall::Forward { call, timeout } => {
                 let deadline = self.units[gpu].time + timeout.as_secs_f64();
@@ -57,6 +61,12 @@ impl World {
         std::mem::swap(&mut self.communicators, &mut self.isolated.communicators);
         let answer = self.collective(caller, call);
         std::mem::swap(&mut self.communicators, &mut self.isolated.communicators);
+        if let (CollectiveCall::Run { pace, .. }, Ok(CollectiveAnswer::Ran(times))) =
+            (call, &answer)
+        {
+            *self.isolated.cpu_waits.entry(gpu).or_default() +=
+                times.seconds * pace.operations() * (1.0 - self.hardware.cpu_share(gpu));
+        }
         answer
     }
 

@@ -63,7 +63,9 @@ impl Hardware {
             Kind::NicRate { gbit } => {
                 require(gbit.0 < rate, &format!("its NIC has {rate} Gb/s at best"))
             }
-            Kind::NicSlow { share } | Kind::LeafSlow { share } if share.0 == 1.0 => {
+            Kind::NicSlow { share } | Kind::LeafSlow { share } | Kind::CpuWait { share }
+                if share.0 == 1.0 =>
+            {
                 Err("`share` must be below 1".into())
             }
             Kind::LeafSlow { .. } => require(

@@ -100,7 +100,17 @@ impl Hardware {
             Kind::NicSlow { share } => share.0,
             _ => 1.0,
         };
-        self.faults_of_nic(gpu, nic).map(share).fold(1.0, f64::min)
+        (self.faults_of_nic(gpu, nic).map(share)).fold(self.cpu_share(gpu), f64::min)
+    }
+
+    /// The share of the time for which NCCL's threads get a CPU on the GPU's host.
+    pub fn cpu_share(&self, gpu: usize) -> f64 {
+        let share = |kind| match kind {
+            Kind::CpuWait { share } => share.0,
+            _ => 1.0,
+        };
+        let faults = self.host_mates(gpu).flat_map(|it| self.faults_of(it));
+        faults.map(share).fold(1.0, f64::min)
     }
 
     /// The leaves that traffic among these GPUs must leave.

@@ -124,7 +124,7 @@ pub(super) fn report<'a>(
     );
 }
 
-/// A fault that the search of the network found explains it.
+/// A fault that the search of the network found explains it, and so does a lack of CPU time.
 fn slow_across_network(diagnosis: &mut Diagnosis, sweep: &Sweep) {
     let (summary, mut lines) = (
         format!("{} is slow.", collective(sweep.seen)),
@@ -139,7 +139,8 @@ fn slow_across_network(diagnosis: &mut Diagnosis, sweep: &Sweep) {
     let is_loaded = found
         .iter()
         .any(|it| it.is(Code::NetworkCongested) || it.is(Code::NetworkUnclear));
-    found.retain(|it| it.severity == Severity::Fault);
+    found.retain(|it| it.severity == Severity::Fault || it.is(Code::CpuWait));
+    found.sort_by_key(|it| it.is(Code::CpuWait));
     if let Some(cause) = found.first_mut() {
         return cause
             .evidence

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::cpu_wait::{self, ShortOfCpu};
 use super::grade::{Class, Graded, Outcome};
 use super::search::{Search, is_between};
 use super::sensors::growth;
@@ -24,13 +25,16 @@ enum Kind {
     Rail(usize),
     Leaf,
     Paths,
+    ShortOfCpu,
     Unconfirmed,
 }
 
 pub(super) fn report(diagnosis: &mut Diagnosis, search: &Search) {
     let works = search.has_traffic();
     let culprits = search.culprits.iter().enumerate().filter(|_| works);
-    for (kind, culprits) in group(culprits.map(|(index, it)| (kind(search, index, it), it))) {
+    let harmless_wait = cpu_wait::harmless(search);
+    let classify = |(index, it)| (kind(search, index, it, harmless_wait), it);
+    for (kind, culprits) in group(culprits.map(classify)) {
         let lows = Vec::from_iter(
             culprits
                 .iter()
@@ -50,6 +54,11 @@ pub(super) fn report(diagnosis: &mut Diagnosis, search: &Search) {
             Kind::Rail(rail) => found.rail(diagnosis, rail),
             Kind::Leaf => found.leaf(diagnosis),
             Kind::Paths => found.paths(diagnosis, &culprits),
+            Kind::ShortOfCpu => {
+                let short = |it: &&Culprit| ShortOfCpu::of(search, it, harmless_wait);
+                let rates = found.rates().unwrap_or_default();
+                cpu_wait::report(diagnosis, search, culprits.iter().filter_map(short), &rates);
+            }
             Kind::Unconfirmed => found.unconfirmed(diagnosis),
         }
     }
@@ -59,7 +68,7 @@ pub(super) fn report(diagnosis: &mut Diagnosis, search: &Search) {
     }
 }
 
-fn kind(search: &Search, index: usize, culprit: &Culprit) -> Kind {
+fn kind(search: &Search, index: usize, culprit: &Culprit, harmless_wait: f64) -> Kind {
     let own = || culprit.own.iter().map(|&it| &search.pairs[it]);
     let is_silent = own().all(|it| it.outcome == Outcome::NoTraffic);
     let is_confirmed = search.is_confirmed(culprit);
@@ -74,6 +83,7 @@ fn kind(search: &Search, index: usize, culprit: &Culprit) -> Kind {
     match culprit.parts[..] {
         _ if own().any(|it| it.outcome == Outcome::WrongData) => Kind::WrongData(index),
         _ if !is_confirmed || (!is_silent && ends.iter().any(is_loaded)) => Kind::Unconfirmed,
+        _ if ShortOfCpu::of(search, culprit, harmless_wait).is_some() => Kind::ShortOfCpu,
         // Networks can be cut into parts by design.
         [
             Part::Rail(_) | Part::LeafUplink(_) | Part::Spine | Part::NetworkPath(..),
@@ -435,6 +445,10 @@ fn all_slow(diagnosis: &mut Diagnosis, search: &Search, class: &Class) -> Option
         class.typical.iter().map(|&it| &search.pairs[it])
     });
     let ends = BTreeSet::from_iter(typical().flat_map(|it| it.ends));
+    if let Some(short) = ShortOfCpu::among(&ends, typical(), class.share()?, 0.0) {
+        let rates = format!("{} of {} GB/s", rounded(class.mark), rounded(ceiling));
+        return cpu_wait::report(diagnosis, search, [short], &rates);
+    }
     let is_sure = class.share()? < LIMITS.network.all_slow
         && typical().any(|it| it.pair.alone)
         && search.hosts > 1

@@ -1,6 +1,7 @@
 //! Judges the NICs and the network between them. `docs/network.md` has the method.
 
 mod coverage;
+mod cpu_wait;
 mod findings;
 mod grade;
 mod logged;

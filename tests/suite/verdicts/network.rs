@@ -163,6 +163,58 @@ fn a_nic_that_also_carried_other_traffic_is_not_blamed() {
 }
 
 #[test]
+fn a_host_that_is_short_of_cpu_time_is_never_blamed() {
+    let busy = |gpu| fault("cpu-wait", gpu, "share = 0.3");
+    for (setting, gpus) in [
+        ("", &[4, 5][..]),
+        ("nccl.environment.NCCL_IB_DISABLE = '1'", &[4]),
+    ] {
+        for hosts in [3, 6] {
+            let report = check(hosts, &format!("{setting}\n{}", busy(4)));
+            assert_eq!(report.verdict, Verdict::Inconclusive);
+            assert_eq!(finding(&report, "cpu-wait").gpus, gpus);
+            assert_says(&report, "cpu-wait", &["node03", "70% of the time"]);
+        }
+    }
+    let everywhere = check(3, &String::from_iter([0, 2, 4].map(busy)));
+    assert_finds(
+        &everywhere,
+        Verdict::Inconclusive,
+        &[("cpu-wait", &[0, 1, 2, 3, 4, 5])],
+    );
+    let collective = h100(
+        &format!("hosts = 4\n{}", busy(8)),
+        "collective all_reduce -b 4G -e 4G",
+    );
+    assert_finds(
+        &collective,
+        Verdict::Inconclusive,
+        &[("cpu-wait", &Vec::from_iter(8..16))],
+    );
+    assert_finds(
+        &check(6, &(busy(4) + &slow(&[9], 0.8))),
+        Verdict::Degraded,
+        &[("slow-nic", &[9]), ("cpu-wait", &[4, 5])],
+    );
+}
+
+#[test]
+fn a_wait_for_cpus_that_is_short_or_that_all_hosts_have_excuses_no_nic() {
+    let report = check(6, &slow(&[4], 0.6));
+    for (own, others, code) in [
+        (0.15, 0.0, "slow-nic"),
+        (0.25, 0.0, "cpu-wait"),
+        (0.55, 0.5, "slow-nic"),
+        (0.65, 0.5, "cpu-wait"),
+    ] {
+        let report = with_pairs(report.clone(), |pair| {
+            pair.cpu_wait = Some(pair.gpus.map(|gpu| if gpu == 4 { own } else { others }));
+        });
+        assert_eq!(troubles(&report), [(code, vec![4])], "{own} {others}");
+    }
+}
+
+#[test]
 fn nics_that_are_all_slow_are_held_against_their_rate() {
     let all = Vec::from_iter(0..12);
     assert_healthy(&check(6, &slow(&all, 0.85)));

@@ -14,6 +14,7 @@ use crate::gpu::collective::{ABORT_TIMEOUT, CollectiveAnswer, CollectiveCall, Is
 use crate::gpu::cuda::clock::poll;
 use crate::gpu::cuda::driver::{driver, out};
 use crate::gpu::{Answer, GpuError, unavailable};
+use crate::host::{CpuWait, files::Dir};
 use crate::report::ConnectionLog;
 
 /// Tells a child which GPU it has.
@@ -42,12 +43,17 @@ struct Process {
     child: Child,
     lines: Receiver<String>,
     users_log: UsersLog,
+    cpu_wait: CpuWait,
 }
 
 impl Isolated {
     pub fn call(&mut self, ordinal: usize, call: &IsolatedCall) -> Result<Answer, GpuError> {
         let (call, timeout) = match call {
             IsolatedCall::Connection => return Ok(Answer::Connection(self.log.connection())),
+            IsolatedCall::CpuWait => {
+                let waited = self.process.as_mut().and_then(|it| it.cpu_wait.longest());
+                return Ok(waited.map_or(Answer::Done, Answer::Seconds));
+            }
             IsolatedCall::Stop => {
                 self.process = None;
                 return Ok(Answer::Done);
@@ -85,6 +91,7 @@ impl Process {
         let (output, (sender, lines)) = (child.stdout.take(), channel());
         let process = Self {
             users_log: UsersLog::new(&settings, child.id()),
+            cpu_wait: CpuWait::of(&Dir::root(), child.id()),
             child,
             lines,
         };

@@ -13,7 +13,7 @@ const PRECISION: f64 = 0.003;
 
 /// The same for a copy that meets one in the other direction. How the two share the link changes by
 /// a few percent from run to run, which more samples in one run do not even out.
-const OPPOSED_PRECISION: f64 = 0.01;
+const OPPOSED_PRECISION: f64 = 0.015;
 
 /// Sampling of one result ends after this many seconds, even if the samples still disagree.
 const TIME_CAP: f64 = 0.06;

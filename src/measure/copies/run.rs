@@ -7,7 +7,7 @@ use crate::measure::round::{Leg, Timeline};
 use crate::measure::sampler::{self, Sampler};
 use crate::measure::schedule::{Demand, Program, Slack, schedule};
 use crate::measure::trial::Trial;
-use crate::plan::{Flow, Window};
+use crate::plan::{Action, Flow, Window};
 use crate::report::{Cell, FlowRate, Position, Settings};
 
 /// The shortest sample, in seconds. Timer steps and the gaps around events vanish in it.
@@ -46,7 +46,9 @@ impl<'a> CopyRun<'a> {
             }
             _ => Role::Background,
         };
-        let sampler = match lanes.iter().any(|lane| role(lane) == Role::Opposing) {
+        let is_opposed = trial.load.action == Action::SplitCopy
+            || lanes.iter().any(|lane| role(lane) == Role::Opposing);
+        let sampler = match is_opposed {
             true => Sampler::for_opposed_rates(settings),
             false => Sampler::for_rates(settings),
         };

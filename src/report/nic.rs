@@ -97,6 +97,26 @@ pub enum PortState {
     Active,
 }
 
+impl PortState {
+    /// From the kernel's word for it, or `ibstat`'s.
+    pub fn named(word: &str) -> Option<Self> {
+        match &*word.to_ascii_lowercase() {
+            "down" => Some(Self::Down),
+            "init" | "initializing" => Some(Self::Init),
+            "armed" => Some(Self::Armed),
+            "active" | "active_defer" => Some(Self::Active),
+            _ => None,
+        }
+    }
+
+    /// The Gb/s at the start of a text such as `400 Gb/sec (4X NDR)`. A port that is down shows a
+    /// placeholder, such as 10 or 40.
+    pub fn rate_gbit(state: Option<Self>, text: &str) -> Option<f64> {
+        let rate = text.split(' ').next()?.parse().ok()?;
+        (state != Some(Self::Down) && (1.0..1e5).contains(&rate)).then_some(rate)
+    }
+}
+
 /// One of the NICs that are wired nearest to a GPU, whether or not it works.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -18,6 +18,6 @@ pub mod unwired;
 
 pub use link::{Basis, Deficit, Link, LinkKind};
 pub use machine::{Node, Tier, Topology};
-pub use nic_roles::{is_regular, is_whole_board};
+pub use nic_roles::{has_all_gpus, is_regular, is_whole_board};
 pub use nics::Port;
 pub use route::{Area, Part, Path, Route, Traffic, Way};

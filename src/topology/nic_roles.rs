@@ -22,7 +22,7 @@ pub(super) fn model(nic: &Nic) -> Model<'_> {
 }
 
 /// Whether the host's bus shows no more GPUs than these.
-pub(super) fn has_all_gpus(report: &Report, host: usize, gpus: &[usize]) -> bool {
+pub fn has_all_gpus(report: &Report, host: usize, gpus: &[usize]) -> bool {
     let host = report.inventory.hosts.get(host);
     host.and_then(|it| it.gpus_on_bus()) <= Some(gpus.len())
 }

@@ -86,21 +86,12 @@ pub struct Link {
 
 impl Link {
     pub fn read(port: &Dir) -> Self {
-        let state = label(port, "state").and_then(|state| match &*state {
-            "DOWN" => Some(PortState::Down),
-            "INIT" => Some(PortState::Init),
-            "ARMED" => Some(PortState::Armed),
-            "ACTIVE" | "ACTIVE_DEFER" => Some(PortState::Active),
-            _ => None,
-        });
-        // A port that is down shows a placeholder, such as 10 or 40 Gb/s.
-        let has_link = state.is_some_and(|state| state != PortState::Down);
-        let rate = has_link.then(|| port.text("rate")).flatten();
-        let rate = rate.and_then(|rate| rate.split(' ').next()?.parse::<f64>().ok());
+        let state = label(port, "state").and_then(|word| PortState::named(&word));
+        let rate = state.and_then(|_| port.text("rate"));
         Self {
             state,
             physical_state: label(port, "phys_state").filter(|it| !it.starts_with('<')),
-            rate_gbit: rate.filter(|rate| rate.is_finite() && *rate > 0.0),
+            rate_gbit: rate.and_then(|text| PortState::rate_gbit(state, &text)),
         }
     }
 }

@@ -47,19 +47,8 @@ impl Ibstat {
             "Firmware version" => nic.firmware = text(),
             "Node GUID" => nic.guid = text(),
             "Physical state" => nic.physical_state = text(),
-            "State" => {
-                nic.state = match value {
-                    "Active" => Some(PortState::Active),
-                    "Armed" => Some(PortState::Armed),
-                    "Initializing" | "Init" => Some(PortState::Init),
-                    _ => (value == "Down").then_some(PortState::Down),
-                }
-            }
-            // A port without a link shows a default rate.
-            "Rate" if nic.state != Some(PortState::Down) => {
-                let rate = value.split(' ').next().and_then(|it| it.parse().ok());
-                nic.rate_gbit = rate.filter(|it| (1.0..1e5).contains(it));
-            }
+            "State" => nic.state = PortState::named(value),
+            "Rate" => nic.rate_gbit = PortState::rate_gbit(nic.state, value),
             "Link layer" if value == "Ethernet" => nic.kind = NicKind::Roce,
             "Link layer" => nic.kind = NicKind::Infiniband,
             _ => {

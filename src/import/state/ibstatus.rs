@@ -47,15 +47,11 @@ impl Ibstatus {
         // States come as `4: ACTIVE`.
         let value = value.rsplit(':').next()?.trim_ascii();
         match (key, value) {
-            ("state", "ACTIVE") => nic.state = Some(PortState::Active),
-            ("state", "ARMED") => nic.state = Some(PortState::Armed),
-            ("state", "INIT") => nic.state = Some(PortState::Init),
-            ("state", "DOWN") => nic.state = Some(PortState::Down),
+            ("state", _) => nic.state = PortState::named(value),
             ("phys state", _) => nic.physical_state = Some(excerpt(value)),
-            // A port without a link shows a default rate.
-            ("rate", _) if nic.state != Some(PortState::Down) => {
-                let rate = value.split_once(" Gb/sec").and_then(|it| it.0.parse().ok());
-                nic.rate_gbit = rate.filter(|it| (1.0..1e5).contains(it));
+            // Only the unit shows that the number is whole.
+            ("rate", _) if value.contains(" Gb/sec") => {
+                nic.rate_gbit = PortState::rate_gbit(nic.state, value);
             }
             ("link_layer", "Ethernet") => nic.kind = NicKind::Roce,
             ("link_layer", "InfiniBand") => nic.kind = NicKind::Infiniband,

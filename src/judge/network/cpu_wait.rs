@@ -23,27 +23,30 @@ pub(super) fn harmless(search: &Search) -> f64 {
 }
 
 /// Endpoints that lost enough CPU time to explain their slow pairs, each with its wait.
-pub(super) struct ShortOfCpu(Vec<(usize, f64)>);
+pub(super) struct ShortOfCpu(BTreeMap<usize, f64>);
 
 impl ShortOfCpu {
-    /// `None` unless they are at least half of the `suspects`. The pairs reached `share` of their due.
+    /// `None` unless they are in at least half of the pairs, which reached `share` of their due.
     pub fn among<'a>(
         suspects: &BTreeSet<usize>,
-        pairs: impl Iterator<Item = &'a Graded<'a>>,
+        pairs: impl Iterator<Item = &'a Graded<'a>> + Clone,
         share: f64,
         harmless: f64,
     ) -> Option<Self> {
         let least = harmless + (1.0 - harmless) * (1.0 - share) * LIMITS.network.cpu_loss;
-        let by_end = group(waits(pairs).filter(|it| suspects.contains(&it.0)));
+        let by_end = group(waits(pairs.clone()).filter(|it| suspects.contains(&it.0)));
         let typical = (by_end.into_iter()).filter_map(|(end, waits)| Some((end, median(&waits)?)));
-        let short = Vec::from_iter(typical.filter(|it| it.1 >= least));
-        (!short.is_empty() && 2 * short.len() >= suspects.len()).then_some(Self(short))
+        let short = BTreeMap::from_iter(typical.filter(|it| it.1 >= least));
+        let is_explained = |it: &&Graded| it.ends.iter().any(|end| short.contains_key(end));
+        let explained = pairs.clone().filter(is_explained).count();
+        (explained > 0 && 2 * explained >= pairs.count()).then_some(Self(short))
     }
 
     pub fn of(search: &Search, culprit: &Culprit, harmless: f64) -> Option<Self> {
         let own = culprit.own.iter().map(|&it| &search.pairs[it]);
         let slow = own.filter(|it| it.outcome == Outcome::Slow);
-        let share = median(&Vec::from_iter(slow.clone().map(|it| it.rate / it.mark)))?;
+        // The worse pairs may be slow because of their other ends.
+        let share = slow.clone().map(|it| it.rate / it.mark).reduce(f64::max)?;
         Self::among(&search.ends_of(culprit), slow, share, harmless)
     }
 }

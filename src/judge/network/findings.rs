@@ -31,7 +31,7 @@ enum Kind {
 
 pub(super) fn report(diagnosis: &mut Diagnosis, search: &Search) {
     let works = search.has_traffic();
-    let culprits = search.culprits.iter().enumerate().filter(|_| works);
+    let culprits = search.blame.culprits.iter().enumerate().filter(|_| works);
     let harmless_wait = cpu_wait::harmless(search);
     let classify = |(index, it)| (kind(search, index, it, harmless_wait), it);
     for (kind, culprits) in group(culprits.map(classify)) {
@@ -262,8 +262,7 @@ impl Found<'_> {
             {
                 (
                     topology.nics_in_words(parts),
-                    "See ethtool and ethtool -S for the interface, and check its cable and the switch's port. \
-                 Busy CPUs slow TCP too.",
+                    "See ethtool and ethtool -S for the interface, and check its cable and the switch's port.",
                 )
             }
             parts => (
@@ -408,7 +407,7 @@ fn decimals(rate: f64) -> usize {
 
 /// Pairs that are slow only while all others send too.
 fn congestion(diagnosis: &mut Diagnosis, search: &Search) {
-    let lows = Vec::from_iter(search.recovered.iter().map(|&it| &search.pairs[it]));
+    let lows = Vec::from_iter(search.blame.recovered.iter().map(|&it| &search.pairs[it]));
     let ends = lows.iter().flat_map(|it| it.ends).collect();
     let found = Found {
         search,

@@ -1,5 +1,6 @@
 //! Judges the NICs and the network between them. `docs/network.md` has the method.
 
+mod blame;
 mod coverage;
 mod cpu_wait;
 mod findings;

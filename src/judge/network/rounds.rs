@@ -106,7 +106,7 @@ pub(super) fn follow_up(search: &Search) -> Option<Round> {
         pairs: Vec::new(),
     };
     let (ways, nics): (Vec<_>, Vec<_>) =
-        (search.culprits.iter()).partition(|it| it.parts.iter().copied().any(is_between));
+        (search.blame.culprits.iter()).partition(|it| it.parts.iter().copied().any(is_between));
     // Each further round would only find more of the same.
     let is_endless = |culprits: &[&Culprit]| {
         let ends = culprits.iter().flat_map(|it| search.ends_of(it));

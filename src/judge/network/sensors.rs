@@ -7,7 +7,7 @@ use crate::judge::diagnosis::{Diagnosis, Subject};
 use crate::report::words::{count, group, keyword};
 use crate::report::{Code, Confidence, Nic, NicKind, NicReading, PortState, Severity};
 use crate::topology::unwired::Roles;
-use crate::topology::{Basis, Part, Port, Topology, is_regular, is_whole_board};
+use crate::topology::{Basis, Part, Port, Topology, has_all_gpus, is_regular, is_whole_board};
 
 /// The ports of the GPUs that took part.
 fn in_use<'a>(topology: &'a Topology) -> impl Iterator<Item = (usize, &'a Port<'a>)> {
@@ -31,14 +31,15 @@ fn working(topology: &Topology, host: usize) -> Option<usize> {
     let counts =
         |it: &&Nic| it.is_active() && it.virtual_function != Some(true) && is_like_a_port(it);
     let active = ports.iter().filter(|it| it.nic.is_active()).count();
-    let on_bus = topology.report.inventory.hosts.get(host)?.gpus_on_bus();
-    let has_all_gpus = on_bus <= topology.hosts.get(&host).map(Vec::len);
+    let gpus = topology.hosts.get(&host).map_or(&[][..], Vec::as_slice);
     // Adapters for storage can be of the same model.
-    Some(if has_all_gpus && !ports.is_empty() {
-        active
-    } else {
-        nics.iter().filter(counts).count().max(active)
-    })
+    Some(
+        if has_all_gpus(topology.report, host, gpus) && !ports.is_empty() {
+            active
+        } else {
+            nics.iter().filter(counts).count().max(active)
+        },
+    )
 }
 
 pub(super) fn ports(diagnosis: &mut Diagnosis) {

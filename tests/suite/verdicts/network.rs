@@ -199,6 +199,29 @@ fn a_host_that_is_short_of_cpu_time_is_never_blamed() {
 }
 
 #[test]
+fn no_mix_of_busy_hosts_gives_a_fault() {
+    let mut random = fastrand::Rng::with_seed(20);
+    for _ in 0..seeds().unwrap_or(25) {
+        let hosts = random.usize(2..10);
+        let mut changes = format!(
+            "noise = 2\nnccl.environment.NCCL_IB_DISABLE = '{}'\n",
+            random.u8(0..2)
+        );
+        for _ in 0..random.usize(1..=hosts) {
+            let share = format!("share = {}", 0.05 + 0.9 * random.f64());
+            changes += &fault("cpu-wait", 2 * random.usize(0..hosts), &share);
+        }
+        let report = check(hosts, &changes);
+        assert_ne!(
+            report.verdict,
+            Verdict::Degraded,
+            "{hosts} hosts\n{changes}{:#?}",
+            report.findings
+        );
+    }
+}
+
+#[test]
 fn a_wait_for_cpus_that_is_short_or_that_all_hosts_have_excuses_no_nic() {
     let report = check(6, &slow(&[4], 0.6));
     for (own, others, code) in [

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::facts::{self, Facts};
 use crate::catalog::{Crowd, Pattern, Ways};
-use crate::data::Medium;
+use crate::data::{LIMITS, Medium};
+use crate::judge::network::may_be_loaded;
 use crate::judge::observe::copies::Observer;
 use crate::report::words::{count, group, label};
 use crate::report::{
-    Cell, Code, Command, Endpoint, Failure, FailureKind, Finding, GIB, Health, Network, Origin,
-    Position, Report, Severity, TestResult, Unit, Verdict,
+    Cell, Code, Command, Endpoint, Failure, FailureKind, Finding, GIB, Health, Network,
+    NetworkPair, Origin, Position, Report, Severity, TestResult, Unit, Verdict,
 };
 use crate::stats;
 use crate::topology::{Path, Topology, Traffic};
@@ -209,9 +210,10 @@ impl Test {
             .iter()
             .filter(|it| it.is(Code::RemoteNuma));
         let remote = BTreeSet::from_iter(remote.flat_map(|it| &it.gpus).map(|&it| Path::Host(it)));
+        let is_loaded = pattern.is_none() && may_be_loaded(topology, &topology.report.findings);
         let points = rounds.filter_map(|cells| {
             let mut point = point(place(cells.first()?), traffic(cells.first()?), cells)?;
-            point.busy |= remote.contains(&point.traffic.path);
+            point.busy |= is_loaded || remote.contains(&point.traffic.path);
             Some(point)
         });
         let failures = runs.iter().flat_map(|run| &run.failures);
@@ -230,6 +232,12 @@ impl Test {
     fn of_network(network: &Network) -> Self {
         /// The size follows the rate, and always fills the NIC.
         const SIZE: Option<u64> = Some(GIB);
+        let had_cpus = |it: &&NetworkPair| {
+            let mut waits = it.cpu_wait.iter().flatten();
+            it.rate.is_some() && waits.all(|&it| it < LIMITS.compare.change)
+        };
+        let had_cpus =
+            BTreeSet::from_iter(network.pairs.iter().filter(had_cpus).flat_map(|it| it.gpus));
         let point = |endpoint: &Endpoint| {
             Some(Point {
                 place: (
@@ -249,6 +257,7 @@ impl Test {
                 noise: 0.0,
                 // TCP follows the load on the CPUs.
                 busy: endpoint.connection.is_socket()
+                    || !had_cpus.contains(&endpoint.gpu)
                     || !matches!(endpoint.health, Some(Health::Healthy | Health::Low)),
             })
         };

@@ -133,6 +133,30 @@ fn a_change_counts_only_beyond_the_floor_and_the_noise() {
 }
 
 #[test]
+fn a_network_that_is_slower_on_busy_hosts_is_no_regression() {
+    for command in ["check -j", "collective all_reduce -b 4G -e 4G -j"] {
+        let run = |faults: &str| {
+            run_on(&format!("base = 'hgx-h100'\nhosts = 2\n{faults}"), command).stdout
+        };
+        let healthy = run("");
+        for (kind, share, code) in [
+            ("cpu-wait", 0.3, 3),
+            ("cpu-wait", 0.7, 3),
+            ("nic-slow", 0.3, 1),
+        ] {
+            let worse = run(&format!(
+                "fault = [{{ kind = '{kind}', gpu = 8, share = {share} }}]"
+            ));
+            assert_eq!(
+                outcome(&[&healthy, &worse], "0 1").0,
+                code,
+                "{command}: {kind} {share}"
+            );
+        }
+    }
+}
+
+#[test]
 fn slow_pairs_are_traced_to_a_link_a_gpu_or_all() {
     for (is_slow, gpus) in [
         (

@@ -113,6 +113,11 @@ impl Hardware {
         faults.map(share).fold(1.0, f64::min)
     }
 
+    /// The threads of other programs that take the rest of that time, from one CPU for each GPU.
+    pub fn competing_threads(&self, gpu: usize) -> u32 {
+        ((1.0 / self.cpu_share(gpu) - 1.0) * self.host_mates(gpu).len() as f64).ceil() as u32
+    }
+
     /// The leaves that traffic among these GPUs must leave.
     pub fn leaves_crossed(&self, gpus: &[usize]) -> BTreeSet<usize> {
         let leaves = BTreeSet::from_iter(gpus.iter().map(|&gpu| self.leaf(self.host(gpu))));

@@ -56,7 +56,10 @@ impl Hardware {
             huge_pages: Some(host.huge_pages),
             relaxed_ordering_forced: Some(host.relaxed_ordering_forced),
             environment: self.spec.nccl.environment.clone(),
-            other_runnable_threads: Some(host.other_runnable_threads),
+            other_runnable_threads: Some(
+                host.other_runnable_threads
+                    .saturating_add(self.competing_threads(gpu)),
+            ),
             pci_gpus: Some(self.pci_gpus(gpu)),
             nvswitches: Some(self.nvswitches(gpu)),
             nics: self.describe_nics(gpu),

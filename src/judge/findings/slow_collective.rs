@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::collective::Sweep;
 use crate::judge::diagnosis::{Diagnosis, Observations, Subject, Suspect, gpus_of, sorted};
 use crate::judge::evidence::{collective, tests};
+use crate::judge::network;
 use crate::judge::observe::{Grade, Level, Observation};
 use crate::report::words::{extent, rounded as number};
 use crate::report::{Code, Confidence, Finding, Outcome, Severity};
@@ -130,15 +131,12 @@ fn slow_across_network(diagnosis: &mut Diagnosis, sweep: &Sweep) {
         format!("{} is slow.", collective(sweep.seen)),
         sweep.evidence(),
     );
+    let is_loaded = network::may_be_loaded(diagnosis.topology, &diagnosis.findings);
     let is_networks = |it: &&mut Finding| {
         Code::of(it).is_some_and(Code::is_of_network) && it.severity > Severity::Info
     };
     let mut found = Vec::from_iter(diagnosis.findings.iter_mut().filter(is_networks));
     let is_clear = found.is_empty() && diagnosis.report.network.is_some();
-    // Other jobs on the switches slow a collective too.
-    let is_loaded = found
-        .iter()
-        .any(|it| it.is(Code::NetworkCongested) || it.is(Code::NetworkUnclear));
     found.retain(|it| it.severity == Severity::Fault || it.is(Code::CpuWait));
     found.sort_by_key(|it| it.is(Code::CpuWait));
     if let Some(cause) = found.first_mut() {
@@ -151,7 +149,7 @@ fn slow_across_network(diagnosis: &mut Diagnosis, sweep: &Sweep) {
     let (code, part, next) = match is_clear {
         true if !settings.is_empty() => (Code::CollectiveConfig, Part::Nccl, format!("Remove {settings}, and run again.")),
         true => (Code::CollectiveSlow, Part::Nccl, "Run with NCCL_DEBUG=INFO, and look at the algorithm and the NICs that NCCL picks.".into()),
-        false if is_loaded => (Code::NetworkUnclear, Part::Spine, "Run again while the network is quiet.".into()),
+        false if is_loaded => (Code::NetworkUnclear, Part::Spine, "Run again while the hosts and the network are quiet.".into()),
         false => (Code::CollectiveSlow, Part::Spine, diagnosis.then_run("", "To find the NIC or the host, start the check on all hosts at once, with srun or mpirun.", "check")),
     };
     let subject = Subject {

@@ -123,7 +123,7 @@ impl Passes {
             for end in pair.ends {
                 cleared_below[end] = clears_below(pair).max(cleared_below[end]);
             }
-            latest.insert(unordered(pair.ends), index);
+            latest.extend(pair.has_passed().then(|| (unordered(pair.ends), index)));
         }
         Self {
             cleared_below,
@@ -154,11 +154,11 @@ struct SlowWays<'a> {
 impl<'a> SlowWays<'a> {
     fn new(search: &'a Search<'a>, passes: &Passes) -> Self {
         let has_sound_nics = |pair: &Graded| {
-            !pair.is_low() || (pair.outcome == Outcome::Slow && passes.suspect(pair).is_none())
+            pair.has_passed() || (pair.outcome == Outcome::Slow && passes.suspect(pair).is_none())
         };
         let (cleared, slow): (Vec<_>, Vec<_>) = (search.pairs.iter().enumerate())
             .filter(|it| !search.crosses_rails(it.1) && has_sound_nics(it.1))
-            .partition(|&(index, pair)| !pair.is_low() || passes.has_recovered(index, pair));
+            .partition(|&(index, pair)| pair.has_passed() || passes.has_recovered(index, pair));
         let slow = || slow.iter().map(|it| it.1);
         Self {
             search,

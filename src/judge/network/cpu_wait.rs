@@ -1,75 +1,46 @@
 //! A thread of NCCL hands each piece of data to the NIC, so a lack of CPU time slows any transport.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::grade::{Graded, Outcome};
 use super::search::Search;
-use crate::data::LIMITS;
 use crate::judge::diagnosis::{Diagnosis, Subject};
-use crate::judge::locate::Culprit;
-use crate::report::words::{extent, group, percent};
+use crate::report::words::{extent, percent, rounded};
 use crate::report::{Code, Confidence, Severity};
-use crate::stats::median;
 
-/// Each end of the pairs, with the share of the time for which it waited for a CPU.
-fn waits<'a>(pairs: impl Iterator<Item = &'a Graded<'a>>) -> impl Iterator<Item = (usize, f64)> {
-    pairs.flat_map(|it| (it.ends.into_iter()).zip(it.pair.cpu_wait.into_iter().flatten()))
+/// The ends that waited at least half as long as the other, each with its wait and the pair's rate.
+fn waiting_ends(pair: &Graded) -> Vec<(usize, f64, f64)> {
+    let waits = pair
+        .ends
+        .into_iter()
+        .zip(pair.pair.cpu_wait.into_iter().flatten());
+    let long = waits.filter(|it| Some(2.0 * it.1) >= pair.longest_wait());
+    long.map(|(end, wait)| (end, wait, pair.rate)).collect()
 }
 
-/// The wait of the pairs that passed. A job with one CPU for each rank makes all of them wait.
-pub(super) fn harmless(search: &Search) -> f64 {
-    let passed = waits(search.pairs.iter().filter(|it| !it.is_low()));
-    median(&Vec::from_iter(passed.map(|it| it.1))).unwrap_or(0.0)
-}
-
-/// Endpoints that lost enough CPU time to explain their slow pairs, each with its wait.
-pub(super) struct ShortOfCpu(BTreeMap<usize, f64>);
-
-impl ShortOfCpu {
-    /// `None` unless they are in at least half of the pairs, which reached `share` of their due.
-    pub fn among<'a>(
-        suspects: &BTreeSet<usize>,
-        pairs: impl Iterator<Item = &'a Graded<'a>> + Clone,
-        share: f64,
-        harmless: f64,
-    ) -> Option<Self> {
-        let least = harmless + (1.0 - harmless) * (1.0 - share) * LIMITS.network.cpu_loss;
-        let by_end = group(waits(pairs.clone()).filter(|it| suspects.contains(&it.0)));
-        let typical = (by_end.into_iter()).filter_map(|(end, waits)| Some((end, median(&waits)?)));
-        let short = BTreeMap::from_iter(typical.filter(|it| it.1 >= least));
-        let is_explained = |it: &&Graded| it.ends.iter().any(|end| short.contains_key(end));
-        let explained = pairs.clone().filter(is_explained).count();
-        (explained > 0 && 2 * explained >= pairs.count()).then_some(Self(short))
-    }
-
-    pub fn of(search: &Search, culprit: &Culprit, harmless: f64) -> Option<Self> {
-        let own = culprit.own.iter().map(|&it| &search.pairs[it]);
-        let slow = own.filter(|it| it.outcome == Outcome::Slow);
-        // The worse pairs may be slow because of their other ends.
-        let share = slow.clone().map(|it| it.rate / it.mark).reduce(f64::max)?;
-        Self::among(&search.ends_of(culprit), slow, share, harmless)
-    }
-}
-
-/// `rates` says what their pairs reached.
-pub(super) fn report(
-    diagnosis: &mut Diagnosis,
-    search: &Search,
-    found: impl IntoIterator<Item = ShortOfCpu>,
-    rates: &str,
-) -> Option<()> {
-    let waits = BTreeMap::from_iter(found.into_iter().flat_map(|it| it.0));
-    let wait = extent(waits.values().copied(), percent)?;
-    let hosts = BTreeSet::from_iter(waits.keys().map(|&end| search.host(end)));
-    let gpus = Vec::from_iter(waits.keys().map(|&end| search.endpoint(end).gpu));
+/// Names the endpoints whose pairs say too little about their NICs.
+pub(super) fn report(diagnosis: &mut Diagnosis, search: &Search) -> Option<()> {
+    let uncleared = search.uncleared();
+    let short = (search.pairs.iter()).filter(|it| it.outcome == Outcome::ShortOfCpu);
+    let open = short
+        .flat_map(waiting_ends)
+        .filter(|it| uncleared.contains(&it.0));
+    let all_short = search.classes.iter().filter(|it| it.is_short_of_cpu);
+    let typical = all_short.flat_map(|it| &it.typical);
+    let found = Vec::from_iter(open.chain(typical.flat_map(|&it| waiting_ends(&search.pairs[it]))));
+    let wait = extent(found.iter().map(|it| it.1), percent)?;
+    let rates = extent(found.iter().map(|it| it.2), rounded)?;
+    let ends = BTreeSet::from_iter(found.iter().map(|it| it.0));
+    let hosts = BTreeSet::from_iter(ends.iter().map(|&end| search.host(end)));
+    let gpus = Vec::from_iter(ends.iter().map(|&end| search.endpoint(end).gpu));
     diagnosis.add(
         (Code::CpuWait, Severity::Warning, Confidence::Suspected),
         Subject::about(&gpus),
         format!(
-            "{}: NCCL waited for a CPU {wait} of the time, so the NICs could not be judged.",
+            "{}: NCCL waited for a CPU {wait} of the time, so a low rate there may not be the NICs' fault.",
             diagnosis.hosts_in_words(&hosts)
         ),
-        vec![format!("The pairs reached {rates}.")],
+        vec![format!("Those pairs reached {rates} GB/s.")],
         "Stop other work there, or give each rank two CPUs or more. Then run the check again.",
     );
     Some(())

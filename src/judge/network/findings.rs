@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use super::cpu_wait::{self, ShortOfCpu};
 use super::grade::{Class, Graded, Outcome};
 use super::search::{Search, is_between};
 use super::sensors::growth;
@@ -25,16 +24,13 @@ enum Kind {
     Rail(usize),
     Leaf,
     Paths,
-    ShortOfCpu,
     Unconfirmed,
 }
 
 pub(super) fn report(diagnosis: &mut Diagnosis, search: &Search) {
     let works = search.has_traffic();
     let culprits = search.blame.culprits.iter().enumerate().filter(|_| works);
-    let harmless_wait = cpu_wait::harmless(search);
-    let classify = |(index, it)| (kind(search, index, it, harmless_wait), it);
-    for (kind, culprits) in group(culprits.map(classify)) {
+    for (kind, culprits) in group(culprits.map(|(index, it)| (kind(search, index, it), it))) {
         let lows = Vec::from_iter(
             culprits
                 .iter()
@@ -54,11 +50,6 @@ pub(super) fn report(diagnosis: &mut Diagnosis, search: &Search) {
             Kind::Rail(rail) => found.rail(diagnosis, rail),
             Kind::Leaf => found.leaf(diagnosis),
             Kind::Paths => found.paths(diagnosis, &culprits),
-            Kind::ShortOfCpu => {
-                let short = |it: &&Culprit| ShortOfCpu::of(search, it, harmless_wait);
-                let rates = found.rates().unwrap_or_default();
-                cpu_wait::report(diagnosis, search, culprits.iter().filter_map(short), &rates);
-            }
             Kind::Unconfirmed => found.unconfirmed(diagnosis),
         }
     }
@@ -68,7 +59,7 @@ pub(super) fn report(diagnosis: &mut Diagnosis, search: &Search) {
     }
 }
 
-fn kind(search: &Search, index: usize, culprit: &Culprit, harmless_wait: f64) -> Kind {
+fn kind(search: &Search, index: usize, culprit: &Culprit) -> Kind {
     let own = || culprit.own.iter().map(|&it| &search.pairs[it]);
     let is_silent = own().all(|it| it.outcome == Outcome::NoTraffic);
     let is_confirmed = search.is_confirmed(culprit);
@@ -83,7 +74,6 @@ fn kind(search: &Search, index: usize, culprit: &Culprit, harmless_wait: f64) ->
     match culprit.parts[..] {
         _ if own().any(|it| it.outcome == Outcome::WrongData) => Kind::WrongData(index),
         _ if !is_confirmed || (!is_silent && ends.iter().any(is_loaded)) => Kind::Unconfirmed,
-        _ if ShortOfCpu::of(search, culprit, harmless_wait).is_some() => Kind::ShortOfCpu,
         // Networks can be cut into parts by design.
         [
             Part::Rail(_) | Part::LeafUplink(_) | Part::Spine | Part::NetworkPath(..),
@@ -444,10 +434,6 @@ fn all_slow(diagnosis: &mut Diagnosis, search: &Search, class: &Class) -> Option
         class.typical.iter().map(|&it| &search.pairs[it])
     });
     let ends = BTreeSet::from_iter(typical().flat_map(|it| it.ends));
-    if let Some(short) = ShortOfCpu::among(&ends, typical(), class.share()?, 0.0) {
-        let rates = format!("{} of {} GB/s", rounded(class.mark), rounded(ceiling));
-        return cpu_wait::report(diagnosis, search, [short], &rates);
-    }
     let is_sure = class.share()? < LIMITS.network.all_slow
         && typical().any(|it| it.pair.alone)
         && search.hosts > 1

@@ -13,6 +13,8 @@ pub(super) enum Outcome {
     WrongData,
     NoTraffic,
     Slow,
+    /// Slow, but no more than its wait for a CPU explains. Its NICs can do at least its rate.
+    ShortOfCpu,
     Passed,
 }
 
@@ -30,7 +32,16 @@ pub(super) struct Graded<'a> {
 
 impl Graded<'_> {
     pub fn is_low(&self) -> bool {
-        self.outcome != Outcome::Passed
+        self.outcome <= Outcome::Slow
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.outcome == Outcome::Passed
+    }
+
+    /// The larger share of the time for which one of its ends waited for a CPU.
+    pub fn longest_wait(&self) -> Option<f64> {
+        self.pair.cpu_wait.map(|[one, other]| one.max(other))
     }
 
     /// Whether neither this pair nor one at `rate` would be slow beside the other.
@@ -51,6 +62,8 @@ pub(super) struct Class {
     pub gpudirect: bool,
     /// The pairs that reach the mark.
     pub typical: Vec<usize>,
+    /// The mark is low, but no lower than their wait for a CPU explains.
+    pub is_short_of_cpu: bool,
 }
 
 impl Class {
@@ -60,8 +73,13 @@ impl Class {
     }
 
     pub fn is_low(&self) -> bool {
-        self.share().is_some_and(|it| it < LIMITS.network.usual)
+        !self.is_short_of_cpu && self.share().is_some_and(|it| it < LIMITS.network.usual)
     }
+}
+
+/// Whether a wait for a CPU can leave only this share of the rate that a `harmless` wait allows.
+fn wait_explains(wait: f64, harmless: f64, share: f64) -> bool {
+    wait - harmless >= (1.0 - harmless) * (1.0 - share) * LIMITS.network.cpu_loss
 }
 
 fn due(ceiling: f64, gpudirect: bool) -> f64 {
@@ -147,20 +165,37 @@ pub(super) fn grade<'a>(
             &rates,
             ceiling.map(|it| due(it, gpudirect) * LIMITS.network.usual),
         );
+        // A job with one CPU for each rank makes all pairs wait.
+        let fastest = members
+            .iter()
+            .map(|&it| &pairs[it])
+            .filter(|it| it.rate >= mark);
+        let waits = Vec::from_iter(fastest.filter_map(Graded::longest_wait));
+        let usual_wait = median(&waits).unwrap_or(0.0);
         for &index in &members {
             let pair = &mut pairs[index];
             pair.mark = mark;
-            if pair.rate < mark * LIMITS.network.like {
-                pair.outcome = Outcome::Slow;
-            }
+            pair.outcome = match (pair.rate / mark, pair.longest_wait()) {
+                (share, _) if share >= LIMITS.network.like => Outcome::Passed,
+                (share, Some(wait)) if wait_explains(wait, usual_wait, share) => {
+                    Outcome::ShortOfCpu
+                }
+                _ => Outcome::Slow,
+            };
         }
-        members.retain(|&it| !pairs[it].is_low());
-        classes.push(Class {
+        members.retain(|&it| pairs[it].has_passed());
+        let mut class = Class {
             mark,
             ceiling,
             gpudirect,
             typical: members,
-        });
+            is_short_of_cpu: false,
+        };
+        class.is_short_of_cpu = class.is_low()
+            && class
+                .share()
+                .is_some_and(|it| wait_explains(usual_wait, 0.0, it));
+        classes.push(class);
     }
     (pairs, classes)
 }

@@ -17,10 +17,12 @@ pub use rounds::endpoints;
 use std::collections::BTreeSet;
 
 use super::diagnosis::{Diagnosis, Standing};
+use super::grade::host::other_threads;
 use crate::plan::network::Round;
 use crate::report::words::{extent, rounded};
 use crate::report::{Code, Command, ComponentKind, Finding, Health, Network, Severity};
 use crate::topology::Topology;
+use grade::Class;
 use search::Search;
 
 /// The next round, if any would tell more. The topology's report is judged as of before the first.
@@ -72,9 +74,24 @@ pub(super) fn judge(diagnosis: &mut Diagnosis) -> Vec<Standing> {
         explained(topology, network, &diagnosis.findings),
     );
     findings::report(diagnosis, &search);
+    cpu_wait::report(diagnosis, &search);
     sensors::counters(diagnosis);
     coverage::report(diagnosis, &search);
     standings(&search, &diagnosis.findings)
+}
+
+/// Whether other work may have slowed a collective across the network.
+pub fn may_be_loaded(topology: &Topology, findings: &[Finding]) -> bool {
+    let signs = [Code::CpuWait, Code::NetworkCongested, Code::NetworkUnclear];
+    let is_busy = |gpus: &Vec<usize>| {
+        gpus.first()
+            .and_then(|&gpu| other_threads(topology, gpu))
+            .is_some()
+    };
+    match topology.report.network {
+        Some(_) => (findings.iter()).any(|it| signs.iter().any(|&code| it.is(code))),
+        None => topology.hosts.len() > 1 && topology.hosts.values().any(is_busy),
+    }
 }
 
 /// A line of evidence on the pairs that have one of these GPUs.
@@ -140,15 +157,18 @@ fn standings(search: &Search, findings: &[Finding]) -> Vec<Standing> {
         .filter(names_nics)
         .filter(|it| it.severity == Severity::Fault);
     let faulty = BTreeSet::from_iter(named.flat_map(|it| &it.gpus));
-    let low_classes = search.classes.iter().filter(|it| it.is_low());
-    let all_low = BTreeSet::from_iter(
-        low_classes
-            .flat_map(|it| &it.typical)
-            .flat_map(|&it| search.pairs[it].ends),
-    );
+    let ends_of = |is_it: fn(&Class) -> bool| {
+        let typical = search
+            .classes
+            .iter()
+            .filter(|it| is_it(it))
+            .flat_map(|it| &it.typical);
+        BTreeSet::from_iter(typical.flat_map(|&it| search.pairs[it].ends))
+    };
+    let (all_low, all_short) = (ends_of(Class::is_low), ends_of(|it| it.is_short_of_cpu));
     let standing = |(end, rate)| {
         let endpoint = search.endpoint(end);
-        let health = match search.has_passed(end) {
+        let health = match search.has_passed(end) && !all_short.contains(&end) {
             _ if faulty.contains(&endpoint.gpu) || all_low.contains(&end) => Health::Low,
             true => Health::Healthy,
             false => Health::Unknown,

@@ -41,11 +41,12 @@ impl<'a> Search<'a> {
         let alone = pairs
             .iter()
             .filter(|it| it.pair.alone && Some(it.pair.round) == first);
-        let (low, passed): (Vec<_>, Vec<_>) = alone.partition(|it| it.is_low());
+        let low = alone.clone().filter(|it| it.is_low()).count();
+        let passed = alone.filter(|it| it.has_passed()).count();
         let mut search = Self {
             topology,
             network,
-            is_congested: passed.len() > 3 * low.len(),
+            is_congested: passed > 3 * low,
             pairs,
             classes,
             pairs_of,
@@ -81,13 +82,13 @@ impl<'a> Search<'a> {
     }
 
     pub fn has_passed(&self, end: usize) -> bool {
-        self.pairs_of(end).any(|it| !it.is_low())
+        self.pairs_of(end).any(Graded::has_passed)
     }
 
     /// It passed with every partner of the first rounds, near and far.
     pub fn is_sound(&self, end: usize) -> bool {
         let mut first = self.pairs_of(end).filter(|it| !it.pair.follow_up);
-        first.clone().count() >= 2 && first.all(|it| !it.is_low())
+        first.clone().count() >= 2 && first.all(Graded::has_passed)
     }
 
     pub fn crosses_rails(&self, pair: &Graded) -> bool {

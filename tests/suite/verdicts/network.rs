@@ -182,6 +182,13 @@ fn a_host_that_is_short_of_cpu_time_is_never_blamed() {
         Verdict::Inconclusive,
         &[("cpu-wait", &[0, 1, 2, 3, 4, 5])],
     );
+    let mut endpoints = network(&everywhere).endpoints.iter();
+    assert!(endpoints.all(|it| it.health == Some(Health::Unknown)));
+    let unsearched = h100(
+        &format!("hosts = 4\n{}", busy(8)),
+        "collective all_reduce -b 4G -e 4G --no-follow-up",
+    );
+    assert_eq!(unsearched.verdict, Verdict::Inconclusive);
     let collective = h100(
         &format!("hosts = 4\n{}", busy(8)),
         "collective all_reduce -b 4G -e 4G",
@@ -202,13 +209,13 @@ fn a_host_that_is_short_of_cpu_time_is_never_blamed() {
 fn no_mix_of_busy_hosts_gives_a_fault() {
     let mut random = fastrand::Rng::with_seed(20);
     for _ in 0..seeds().unwrap_or(25) {
-        let hosts = random.usize(2..10);
+        let (hosts, least) = (random.usize(2..10), [0.05, 0.7][random.usize(0..2)]);
         let mut changes = format!(
             "noise = 2\nnccl.environment.NCCL_IB_DISABLE = '{}'\n",
             random.u8(0..2)
         );
-        for _ in 0..random.usize(1..=hosts) {
-            let share = format!("share = {}", 0.05 + 0.9 * random.f64());
+        for _ in 0..random.usize(1..=2 * hosts) {
+            let share = format!("share = {}", least + (0.95 - least) * random.f64());
             changes += &fault("cpu-wait", 2 * random.usize(0..hosts), &share);
         }
         let report = check(hosts, &changes);
@@ -218,6 +225,22 @@ fn no_mix_of_busy_hosts_gives_a_fault() {
             "{hosts} hosts\n{changes}{:#?}",
             report.findings
         );
+    }
+}
+
+#[test]
+fn a_busy_host_hides_no_fault_that_is_worse_than_its_wait() {
+    let busy = |gpu| fault("cpu-wait", gpu, "share = 0.85");
+    let leaf = "network.hosts_per_leaf = 2\n".to_owned() + &fault("leaf-slow", 0, "share = 0.2");
+    for (changes, found) in [
+        (fault("nic-silent", 1, ""), ("nic-silent", vec![1])),
+        (slow(&[1], 0.05), ("slow-nic", vec![1])),
+        (leaf + &busy(2), ("slow-switch", vec![])),
+    ] {
+        let report = check(6, &(changes + &busy(0)));
+        let mut troubles = troubles(&report);
+        troubles.retain(|it| it.0 != "cpu-wait");
+        assert_eq!(troubles, [found], "{:#?}", report.findings);
     }
 }
 

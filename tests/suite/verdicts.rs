@@ -1,6 +1,7 @@
 //! Verdicts on simulated machines: injected faults are found, and healthy machines are left alone.
 
 mod borderline;
+mod cpu_wait;
 mod field_cases;
 mod gate;
 mod hosts;

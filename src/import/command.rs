@@ -147,10 +147,11 @@ impl CommandLine {
 
     /// A size as nccl-tests takes it, such as `8G`.
     pub fn bytes(&self, short: &str, long: &str) -> Option<u64> {
-        let word = self.values(short, long)?.first()?.to_ascii_uppercase();
-        let (number, unit) = word.split_at(word.find(['K', 'M', 'G']).unwrap_or(word.len()));
-        let power = unit.chars().next().and_then(|it| "KMG".find(it));
-        (number.parse::<u64>().ok()?).checked_mul(1 << power.map_or(0, |it| 10 * (it + 1)))
+        let word = *self.values(short, long)?.first()?;
+        parse_size::Config::new()
+            .with_binary()
+            .parse_size(word)
+            .ok()
     }
 }
 

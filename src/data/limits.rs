@@ -82,7 +82,7 @@ tables! {
     network: NetworkLimits {
         payload: f64, pcie_share: f64, like: f64, far_below: f64, usual: f64, fault: f64, all_slow: f64,
         nic_gbit: Vec<f64>, least_infiniband_gbit: f64, least_message_kib: u64,
-        without_gpudirect: f64, other_traffic: f64, cpu_loss: f64,
+        without_gpudirect: f64, other_traffic: f64, cpu_loss: f64, like_wait: f64, congested: usize,
         usual_latency: Latency, most_latency: Latency,
         fault_counters: BTreeMap<String, Growth>, warning_counters: BTreeMap<String, Growth>,
     }

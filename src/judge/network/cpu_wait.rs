@@ -4,17 +4,18 @@ use std::collections::BTreeSet;
 
 use super::grade::{Graded, Outcome};
 use super::search::Search;
+use crate::data::LIMITS;
 use crate::judge::diagnosis::{Diagnosis, Subject};
 use crate::report::words::{extent, percent, rounded};
 use crate::report::{Code, Confidence, Severity};
 
-/// The ends that waited at least half as long as the other, each with its wait and the pair's rate.
+/// The ends that waited long enough to be named, each with its wait and the pair's rate.
 fn waiting_ends(pair: &Graded) -> Vec<(usize, f64, f64)> {
     let waits = pair
         .ends
         .into_iter()
         .zip(pair.pair.cpu_wait.into_iter().flatten());
-    let long = waits.filter(|it| Some(2.0 * it.1) >= pair.longest_wait());
+    let long = waits.filter(|it| Some(it.1 / LIMITS.network.like_wait) >= pair.longest_wait());
     long.map(|(end, wait)| (end, wait, pair.rate)).collect()
 }
 
@@ -26,8 +27,8 @@ pub(super) fn report(diagnosis: &mut Diagnosis, search: &Search) -> Option<()> {
         .flat_map(waiting_ends)
         .filter(|it| uncleared.contains(&it.0));
     let all_short = search.classes.iter().filter(|it| it.is_short_of_cpu);
-    let typical = all_short.flat_map(|it| &it.typical);
-    let found = Vec::from_iter(open.chain(typical.flat_map(|&it| waiting_ends(&search.pairs[it]))));
+    let typical = all_short.flat_map(|it| search.typical_pairs(it));
+    let found = Vec::from_iter(open.chain(typical.flat_map(waiting_ends)));
     let wait = extent(found.iter().map(|it| it.1), percent)?;
     let rates = extent(found.iter().map(|it| it.2), rounded)?;
     let ends = BTreeSet::from_iter(found.iter().map(|it| it.0));

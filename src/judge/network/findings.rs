@@ -430,9 +430,8 @@ fn congestion(diagnosis: &mut Diagnosis, search: &Search) {
 
 /// No pair stands out, but none reaches what its NICs can.
 fn all_slow(diagnosis: &mut Diagnosis, search: &Search, class: &Class) -> Option<()> {
-    let (ceiling, typical) = (class.ceiling?, || {
-        class.typical.iter().map(|&it| &search.pairs[it])
-    });
+    let ceiling = class.ceiling?;
+    let typical = || search.typical_pairs(class);
     let ends = BTreeSet::from_iter(typical().flat_map(|it| it.ends));
     let is_sure = class.share()? < LIMITS.network.all_slow
         && typical().any(|it| it.pair.alone)

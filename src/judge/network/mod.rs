@@ -158,12 +158,9 @@ fn standings(search: &Search, findings: &[Finding]) -> Vec<Standing> {
         .filter(|it| it.severity == Severity::Fault);
     let faulty = BTreeSet::from_iter(named.flat_map(|it| &it.gpus));
     let ends_of = |is_it: fn(&Class) -> bool| {
-        let typical = search
-            .classes
-            .iter()
-            .filter(|it| is_it(it))
-            .flat_map(|it| &it.typical);
-        BTreeSet::from_iter(typical.flat_map(|&it| search.pairs[it].ends))
+        let classes = search.classes.iter().filter(|it| is_it(it));
+        let typical = classes.flat_map(|it| search.typical_pairs(it));
+        BTreeSet::from_iter(typical.flat_map(|it| it.ends))
     };
     let (all_low, all_short) = (ends_of(Class::is_low), ends_of(|it| it.is_short_of_cpu));
     let standing = |(end, rate)| {

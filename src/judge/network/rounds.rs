@@ -324,7 +324,7 @@ impl Planner<'_> {
     /// few pairs alone tell the NICs from the load on the switches.
     fn try_class(&mut self, class: &Class) {
         let search = self.search;
-        for pair in class.typical.iter().map(|&it| &search.pairs[it]) {
+        for pair in search.typical_pairs(class) {
             for end in pair.ends.into_iter().filter(|_| search.hosts == 2) {
                 self.add_with(end, |other| search.host(other) == search.host(end));
             }

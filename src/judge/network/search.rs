@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::blame::Blame;
 use super::grade::{Class, Graded, Outcome, grade};
+use crate::data::LIMITS;
 use crate::judge::locate::Culprit;
 use crate::report::{Endpoint, Network};
 use crate::topology::{Part, Topology};
@@ -46,7 +47,7 @@ impl<'a> Search<'a> {
         let mut search = Self {
             topology,
             network,
-            is_congested: passed > 3 * low,
+            is_congested: passed > LIMITS.network.congested * low,
             pairs,
             classes,
             pairs_of,
@@ -74,6 +75,11 @@ impl<'a> Search<'a> {
 
     pub fn pairs_of(&self, end: usize) -> impl Iterator<Item = &Graded<'a>> + Clone {
         self.pairs_of[end].iter().map(|&index| &self.pairs[index])
+    }
+
+    /// The pairs that set the mark of a class.
+    pub fn typical_pairs(&self, class: &Class) -> impl Iterator<Item = &Graded<'a>> + Clone {
+        class.typical.iter().map(|&index| &self.pairs[index])
     }
 
     /// Whether any pair got data through.

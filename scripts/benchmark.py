@@ -21,6 +21,7 @@ HOST_TESTS = [
     for flow in ("host_to_device", "device_to_host", "all_to_host", "host_to_all")
     for ways in ("", "_bidirectional")
 ] + ["host_device_latency_sm"]
+ONE_WAY_TESTS = [name for name in HOST_TESTS if "memcpy" in name and "bidirectional" not in name]
 COMMON_TESTS = [*HOST_TESTS, "device_local_copy"]
 # nvbandwidth's split-warp threads repeat the same 16 bytes in each loop, which caches can serve.
 # With one loop there are no repeats, so that run is the reference for these tests.
@@ -28,6 +29,8 @@ SPLIT_WARP_TESTS = [name for name in HOST_TESTS if name.endswith("bidirectional_
 WITHOUT_REPEATS = ["--loopCount", "1", "-i", "5", "-s", "-t", *SPLIT_WARP_TESTS]
 # On a quiet host. On a busy one linkgauge takes more samples.
 LEAST_LEAD = 20
+# Larger than a CPU's cache.
+COPYING_PROGRAM = "a, b = bytearray(400 << 20), bytearray(400 << 20)\nwhile True: b[:] = a"
 SWEPT_TEST = "host_to_device_memcpy_sm"
 LEAST_SHARE_OF_PEAK = {
     "device_local_copy_sm": 0.88,
@@ -63,7 +66,8 @@ def run(program: str, *arguments: str, **environment: str) -> Run:
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
         process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode != 0:
+        # With 3, linkgauge has measured, but cannot tell the health of a link on a busy host.
+        if process.returncode not in (0, 3):
             sys.exit(f"{program} {' '.join(arguments)} exited with {process.returncode}")
         output.seek(0)
         return Run(seconds, usage.ru_maxrss / 2**20, json.load(output))
@@ -80,16 +84,38 @@ def spread(values: list[float]) -> float:
 
 def agreement(name: str, ours: list[Run], theirs: list[Run]) -> bool:
     mine, peer = ([run.value(name) for run in runs] for runs in (ours, theirs))
-    one_way = "memcpy" in name and "bidirectional" not in name
     opposed = "bidirectional" in name and name.startswith("host_to")
     slack = 0.05 if opposed else 0.015
     inside = min(peer) * (1 - slack) <= median(mine) <= max(peer) * (1 + slack)
-    steady = not one_way or spread(mine) <= max(0.01, spread(peer))
+    steady = name not in ONE_WAY_TESTS or spread(mine) <= max(0.01, spread(peer))
     text = (
         f"{median(mine):8.2f} (spread {spread(mine):5.1%})   "
         f"peer {min(peer):8.2f} to {max(peer):8.2f} (spread {spread(peer):5.1%})"
     )
     return row(name, text, inside and steady)
+
+
+def lead(ours: list[Run], theirs: list[Run]) -> tuple[float, str]:
+    mine, peer = (median(run.seconds for run in runs) for runs in (ours, theirs))
+    return peer / mine, f"{mine:.2f} s against {peer:.2f} s: {peer / mine:.1f}x"
+
+
+def on_busy_host(linkgauge: str, nvbandwidth: str, rounds: int, processes: int) -> list[bool]:
+    """Compare the one-way copies beside processes that copy memory."""
+    arguments = ["-b", "512", "-t", *ONE_WAY_TESTS]
+    load = [subprocess.Popen([sys.executable, "-c", COPYING_PROGRAM]) for _ in range(processes)]
+    ours, theirs = [], []
+    try:
+        # They first have to fill their buffers.
+        time.sleep(3)
+        for _ in range(rounds):
+            theirs.append(run(nvbandwidth, *arguments))
+            ours.append(run(linkgauge, *arguments))
+    finally:
+        for process in load:
+            process.kill()
+    print(f"       {f'whole process, {len(ONE_WAY_TESTS)} tests':<44} {lead(ours, theirs)[1]}")
+    return [agreement(name, ours, theirs) for name in ONE_WAY_TESTS]
 
 
 def main() -> None:
@@ -98,6 +124,12 @@ def main() -> None:
     parser.add_argument("--linkgauge", default="target/release/linkgauge")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--skip-large", action="store_true", help="leave out the runs at 20 GiB")
+    parser.add_argument(
+        "--busy",
+        type=int,
+        metavar="N",
+        help="compare only the one-way copies, beside N processes that copy memory",
+    )
     options = parser.parse_args()
     linkgauge: str = options.linkgauge
     common = ["-b", "512", "-t", *COMMON_TESTS]
@@ -107,6 +139,9 @@ def main() -> None:
     default = run(linkgauge)
     host, gpu = (default.output["inventory"][key][0] for key in ("hosts", "gpus"))
     print(f"{gpu['name']}, driver {host.get('driver_version')}", flush=True)
+    if options.busy is not None:
+        held = on_busy_host(linkgauge, options.nvbandwidth, options.rounds, options.busy)
+        sys.exit(0 if all(held) else 1)
 
     ours, theirs, unrepeated, local = [], [], [], []
     for _ in range(options.rounds):
@@ -115,9 +150,8 @@ def main() -> None:
         unrepeated.append(run(options.nvbandwidth, *WITHOUT_REPEATS))
         local.append(run(linkgauge, "-t", *LEAST_SHARE_OF_PEAK))
 
-    mine, peer = (median(run.seconds for run in runs) for runs in (ours, theirs))
-    times = f"{mine:.2f} s against {peer:.2f} s: {peer / mine:.1f}x"
-    held = [row(f"whole process, {len(COMMON_TESTS)} tests", times, peer >= LEAST_LEAD * mine)]
+    factor, times = lead(ours, theirs)
+    held = [row(f"whole process, {len(COMMON_TESTS)} tests", times, factor >= LEAST_LEAD)]
     for name in HOST_TESTS:
         held.append(agreement(name, ours, unrepeated if name in SPLIT_WARP_TESTS else theirs))
         if name in SPLIT_WARP_TESTS:
@@ -137,10 +171,9 @@ def main() -> None:
         "one test": run(linkgauge, "-t", "0"),
     }
     if not options.skip_large:
-        mine = run(linkgauge, "sweep", "-t", SWEPT_TEST, "--from", "4K", "--to", "20G").seconds
-        peer = run(options.nvbandwidth, "-t", SWEPT_TEST, "-b", "20480").seconds
-        times = f"{mine:.2f} s against {peer:.2f} s: {peer / mine:.1f}x"
-        held.append(row("sweep to 20 GiB, against that one size", times, peer >= 2 * mine))
+        sweep = run(linkgauge, "sweep", "-t", SWEPT_TEST, "--from", "4K", "--to", "20G")
+        factor, times = lead([sweep], [run(options.nvbandwidth, "-t", SWEPT_TEST, "-b", "20480")])
+        held.append(row("sweep to 20 GiB, against that one size", times, factor >= 2))
         others["tests 0, 1, 16, 17 and 39, -b 20480"] = run(
             linkgauge, "-b", "20480", "-t", "0", "1", "16", "17", "39"
         )

@@ -45,6 +45,7 @@ tables! {
         least_share: f64, cached_copy_mib: u64, cpu_read: f64, other_socket: f64, busy_threads: u32,
         remote_share: f64, numa_gain: f64, shared: f64, alone: f64,
     }
+    repeat: RepeatLimits { more_samples: usize, agrees: f64 }
     pcie: PcieLimits {
         usual_payload: u32, kernel_payload: u32, hidden_share: f64, filled: f64,
         least_plausible: PcieLink, fastest: PcieLink,

@@ -180,7 +180,7 @@ fn outcome(experiment: &Experiment, seen: &Observation) -> Option<String> {
     let cell = experiment.cell()?;
     let value = format!("{} {}", number(cell.value), seen.unit().symbol());
     Some(match experiment.change {
-        Change::Repeat if cell.value == seen.value => {
+        Change::Repeat if [experiment.value, cell.value].contains(&seen.value) => {
             format!(
                 "Measured twice: {}, then {value} alone.",
                 number(experiment.value)

@@ -28,6 +28,8 @@ const WARM_UP_CAP: f64 = 1.0;
 pub(super) struct Sampler {
     /// The count that the user asked for.
     exactly: Option<usize>,
+    /// It takes three samples to see that warming up is over, even if fewer are reported.
+    least: usize,
     /// Latencies fall as they warm up, and rates rise.
     falling: bool,
     is_opposed: bool,
@@ -40,8 +42,10 @@ pub(super) struct Sampler {
 
 impl Sampler {
     pub fn for_rates(settings: &Settings) -> Self {
+        let exactly = settings.samples.map(|count| count as usize);
         Self {
-            exactly: settings.samples.map(|count| count as usize),
+            exactly,
+            least: exactly.unwrap_or(0).max(FEWEST_SAMPLES),
             falling: false,
             is_opposed: false,
             is_for_mean: settings.mean,
@@ -87,13 +91,10 @@ impl Sampler {
     /// How many more samples to take before looking again. 0 means done.
     pub fn wanted(&self) -> usize {
         let count = self.samples.len();
-        // It takes three samples to see that warming up is over, even if fewer are reported.
-        let least = self.exactly.unwrap_or(0).max(FEWEST_SAMPLES);
-        let missing = least.saturating_sub(count);
+        let missing = self.least.saturating_sub(count);
         if missing > 0 || self.exactly.is_some() {
             return missing;
         }
-        let seconds: f64 = self.samples.iter().map(|&(_, seconds)| seconds).sum();
         // Stray samples do not move the median of many. Among few, they may be the majority.
         let values = self.values();
         let scatter = match count {
@@ -106,8 +107,29 @@ impl Sampler {
         if is_precise || self.is_median_settled(&values) {
             return 0;
         }
+        let seconds = self.seconds();
         let affordable = (TIME_CAP - seconds) / (seconds / count as f64);
         (affordable.round() as usize).min(count)
+    }
+
+    /// Whether more samples are allowed, and would make the result more precise.
+    pub fn is_open_ended(&self) -> bool {
+        self.exactly.is_none() && !self.is_opposed
+    }
+
+    pub fn ask_for_one_more(&mut self) {
+        self.least = self.samples.len() + 1;
+    }
+
+    /// The time that the samples took.
+    pub fn seconds(&self) -> f64 {
+        self.samples.iter().map(|&(_, seconds)| seconds).sum()
+    }
+
+    /// As a fraction of the samples' mean.
+    pub fn standard_error(&self) -> Option<f64> {
+        let values = self.values();
+        Some(stats::spread(&values)? / (values.len() as f64).sqrt())
     }
 
     fn precision(&self) -> f64 {

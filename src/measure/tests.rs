@@ -136,3 +136,21 @@ fn an_interruption_at_any_call_is_no_failure() {
         }
     }
 }
+
+#[test]
+fn an_interruption_in_a_further_turn_leaves_every_result() {
+    let file = "base = 'hgx-h100'\ngpus = 1\nnoise = 10";
+    let machine = Machine::from_toml("busy", file).unwrap();
+    let (stop, mut rounds) = (Arc::<AtomicBool>::default(), 0);
+    let (mut runner, inventory) = open(&machine, stop.clone(), move |_, device, call| {
+        rounds += usize::from(matches!(call, Call::OpenGate { .. }));
+        stop.fetch_or(rounds == 33, SeqCst);
+        device.call(call)
+    });
+    let test = catalog::by_name("host_to_device_memcpy_ce").unwrap();
+    let loads = plan(test, &inventory, &Scope::whole(&inventory)).unwrap();
+    let measured = runner.measure_in_turns(&[(&loads[..], 512 * MIB); 4], &inventory);
+    assert!(runner.workers.is_stopping());
+    let cells = measured.concat().into_iter().flat_map(Result::unwrap);
+    assert_eq!(cells.count(), 4);
+}

@@ -42,7 +42,7 @@ impl Experiment {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Change {
-    /// The same again. The new result takes the cell's place.
+    /// The same again. The new result takes the cell's place, unless it agrees with a far longer one.
     Repeat,
     /// Another test's cell, or another size: a different engine, direction or crowd.
     Test {

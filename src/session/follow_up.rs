@@ -2,8 +2,9 @@
 
 use super::{Session, add_failure};
 use crate::catalog::{Pattern, Ways, by_name};
+use crate::data::LIMITS;
 use crate::judge;
-use crate::report::{Change, Experiment, Health, Outcome, Report};
+use crate::report::{Cell, Change, Experiment, Health, Outcome, Report};
 
 /// Seconds for the experiments that look for a cause.
 const BUDGET: f64 = 4.0;
@@ -75,7 +76,8 @@ impl Session {
         judge::judge(&mut self.report);
     }
 
-    /// If the last experiment was a repeat, its outcome takes the place of its cell.
+    /// If the last experiment was a repeat, its outcome takes the place of its cell, unless it
+    /// [only confirms](only_confirms) it.
     fn apply_repeat(&mut self) -> Option<()> {
         let experiment = self
             .report
@@ -87,8 +89,10 @@ impl Session {
         match experiment.outcome.clone()? {
             Outcome::Measured { mut cell, .. } => {
                 let old = test.cells.get_mut(index)?;
-                cell.at_seconds = old.at_seconds;
-                *old = *cell;
+                if !only_confirms(&cell, old) {
+                    cell.at_seconds = old.at_seconds;
+                    *old = *cell;
+                }
             }
             Outcome::Failed { failure } => {
                 test.cells.remove(index);
@@ -98,6 +102,14 @@ impl Session {
         }
         Some(())
     }
+}
+
+/// On a busy host, the first result has many samples from a long time, and is the more precise.
+fn only_confirms(repeat: &Cell, first: &Cell) -> bool {
+    let limits = &LIMITS.repeat;
+    !first.concurrent
+        && first.samples.len() >= limits.more_samples * repeat.samples.len()
+        && (repeat.value / first.value - 1.0).abs() <= limits.agrees
 }
 
 /// The test and the cell that raised an experiment, by their places in the report.

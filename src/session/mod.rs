@@ -140,7 +140,11 @@ impl Session {
             }
             let name = steps[owners[0]].test.name;
             self.progress.advance(0, name);
-            let waves = self.runner.measure_in_turns(work, &self.report.inventory);
+            let inventory = &self.report.inventory;
+            let waves = match *work {
+                [(wave, size)] if at_once == 1 => vec![self.runner.measure(wave, size, inventory)],
+                _ => self.runner.measure_in_turns(work, inventory),
+            };
             for (&owner, wave) in owners.iter().zip(waves) {
                 for measured in wave {
                     match measured {

@@ -5,6 +5,7 @@
 
 mod support;
 
+mod busy_host;
 mod collectives;
 mod compare;
 mod docs;

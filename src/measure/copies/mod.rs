@@ -1,5 +1,6 @@
 //! Bandwidth: rounds behind the gate until every reported flow has its samples.
 
+mod busy_host;
 mod run;
 mod sources;
 #[cfg(test)]
@@ -18,30 +19,25 @@ use sources::HostSources;
 /// Rounds in a row that may give nothing before a load counts as unmeasurable.
 const ATTEMPTS: u32 = 6;
 
-/// Several waves take turns where they can, one sample at a time. Each is verified in its first.
-pub(super) fn measure(workers: &mut Workers, waves: &mut [Vec<Trial>], settings: &Settings) {
-    let has_others = waves.len() > 1;
+/// Waves that `take_turns` get one sample at a time where they can. Each is verified in its first.
+pub(super) fn measure(
+    workers: &mut Workers,
+    waves: &mut [Vec<Trial>],
+    settings: &Settings,
+    take_turns: bool,
+) {
     let mut sources = HostSources::default();
     let begin = |trials: &mut Vec<Trial>| {
-        verified_rounds(workers, trials, settings, &mut sources, has_others)
+        verified_rounds(workers, trials, settings, &mut sources, take_turns)
     };
     let mut runs: Vec<Vec<CopyRun>> = waves.iter_mut().map(begin).collect();
-    let mut goes_on = has_others;
-    while std::mem::take(&mut goes_on) {
-        for (trials, runs) in waves.iter_mut().zip(&mut runs) {
-            if workers.is_stopping() {
-                break;
-            }
-            // A GPU that broke under another load leaves this one with the samples that it has.
-            let is_broken = |&gpu: &usize| workers.error(gpu).is_some();
-            for (trial, run) in trials.iter().zip(runs.iter_mut()) {
-                run.is_cut_short |= trial.load.gpus().iter().any(is_broken);
-            }
-            goes_on |= next_round(workers, trials, runs);
-        }
+    let mut goes_on = take_turns;
+    while goes_on && !workers.is_stopping() {
+        goes_on =
+            next_turn(workers, waves, &mut runs) || busy_host::ask_for_another_turn(&mut runs);
     }
     for (trial, run) in waves.iter_mut().flatten().zip(runs.iter().flatten()) {
-        if run.is_done() {
+        if run.is_done() || run.is_prolonged {
             let cells = trial.load.cells().into_iter();
             trial.cells = cells
                 .filter_map(|position| run.cell(position, &trial.load.flows))
@@ -50,13 +46,30 @@ pub(super) fn measure(workers: &mut Workers, waves: &mut [Vec<Trial>], settings:
     }
 }
 
+/// Gives each wave a round. False if none wanted one.
+fn next_turn(workers: &mut Workers, waves: &mut [Vec<Trial>], runs: &mut [Vec<CopyRun>]) -> bool {
+    let mut has_run = false;
+    for (trials, runs) in waves.iter_mut().zip(runs) {
+        if workers.is_stopping() {
+            break;
+        }
+        // A GPU that broke under another load leaves this one with the samples that it has.
+        let is_broken = |&gpu: &usize| workers.error(gpu).is_some();
+        for (trial, run) in trials.iter().zip(runs.iter_mut()) {
+            run.is_cut_short |= !trial.is_alive() || trial.load.gpus().iter().any(is_broken);
+        }
+        has_run |= next_round(workers, trials, runs);
+    }
+    has_run
+}
+
 /// Fills the sources, runs one round or else all, and checks the destinations.
 fn verified_rounds<'a>(
     workers: &mut Workers,
     trials: &mut [Trial],
     settings: &'a Settings,
     sources: &mut HostSources,
-    has_others: bool,
+    take_turns: bool,
 ) -> Vec<CopyRun<'a>> {
     let mut patterns = Vec::from_iter(trials.iter().map(|trial| sources.patterns(trial)));
     let mut runs: Vec<CopyRun> = (trials.iter().zip(&patterns))
@@ -64,7 +77,7 @@ fn verified_rounds<'a>(
         .collect();
     // Lanes that must overlap take their rounds in a row. With other loads between the rounds,
     // the two streams of a bidirectional copy kept failing to overlap on an H100.
-    let in_turns = has_others && runs.iter().all(|run| run.lanes.len() == 1);
+    let in_turns = take_turns && runs.iter().all(|run| run.lanes.len() == 1);
     runs.iter_mut().for_each(|run| run.in_turns = in_turns);
     for (trial, patterns) in trials.iter().zip(&mut patterns) {
         // The read test's kernel is the check itself, which is slow on wrong data.

@@ -25,6 +25,8 @@ pub(super) struct CopyRun<'a> {
     pub fruitless_rounds: u32,
     /// No further round can run.
     pub is_cut_short: bool,
+    /// It had enough samples once, so an interruption leaves it with a result.
+    pub is_prolonged: bool,
 }
 
 fn opposes(one: &Flow, other: &Flow) -> bool {
@@ -75,6 +77,7 @@ impl<'a> CopyRun<'a> {
             },
             fruitless_rounds: 0,
             is_cut_short: false,
+            is_prolonged: false,
         }
     }
 
@@ -82,6 +85,20 @@ impl<'a> CopyRun<'a> {
         let has_enough =
             |it: &RateEstimate| it.wanted() == 0 || (self.is_cut_short && it.has_result());
         self.estimates.iter().all(has_enough)
+    }
+
+    /// The sampler of a one-way copy that takes turns, and could take more.
+    pub fn open_ended_sampler(&self) -> Option<&Sampler> {
+        let sampler = &self.estimates.first()?.sampler;
+        (self.in_turns && !self.is_cut_short && sampler.is_open_ended()).then_some(sampler)
+    }
+
+    /// Asks for one more sample, if this load can take it.
+    pub fn prolong(&mut self) {
+        if self.open_ended_sampler().is_some() {
+            self.is_prolonged = true;
+            self.estimates[0].sampler.ask_for_one_more();
+        }
     }
 
     fn shortest_sample(&self) -> f64 {

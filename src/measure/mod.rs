@@ -107,25 +107,18 @@ impl Runner {
     /// Measures loads that share no GPU, all at the same time, with buffers of `size` bytes.
     /// An interruption leaves a load with no cells.
     pub fn measure(&mut self, wave: &[Load], size: u64, inventory: &Inventory) -> Vec<Measured> {
-        self.measure_waves(&[(wave, size)], inventory, false)
+        self.measure_in_turns(&[(wave, size)], inventory, false)
             .concat()
     }
 
-    /// Measures each wave of copies between host and GPU at its size. They take turns, so that
-    /// other load on the host, which comes and goes, meets few samples of any cell.
+    /// Measures each wave at its size. Several must be copies between host and GPU. They take
+    /// turns, so that other load on the host, which comes and goes, meets few samples of any cell.
+    /// With `may_prolong`, one-way copies also get more samples while that load moves them.
     pub fn measure_in_turns(
         &mut self,
         waves: &[(&[Load], u64)],
         inventory: &Inventory,
-    ) -> Vec<Vec<Measured>> {
-        self.measure_waves(waves, inventory, true)
-    }
-
-    fn measure_waves(
-        &mut self,
-        waves: &[(&[Load], u64)],
-        inventory: &Inventory,
-        take_turns: bool,
+        may_prolong: bool,
     ) -> Vec<Vec<Measured>> {
         let mut needs = Needs::default();
         for &(wave, size) in waves {
@@ -151,7 +144,7 @@ impl Runner {
                 chase::measure(&mut self.workers, trials, &self.settings, cached);
             }
         } else {
-            copies::measure(&mut self.workers, &mut trials, &self.settings, take_turns);
+            copies::measure(&mut self.workers, &mut trials, &self.settings, may_prolong);
         }
         let stopping = self.workers.is_stopping();
         let finish = |trials: Vec<Trial>| {

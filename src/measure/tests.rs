@@ -149,7 +149,7 @@ fn an_interruption_in_a_further_turn_leaves_every_result() {
     });
     let test = catalog::by_name("host_to_device_memcpy_ce").unwrap();
     let loads = plan(test, &inventory, &Scope::whole(&inventory)).unwrap();
-    let measured = runner.measure_in_turns(&[(&loads[..], 512 * MIB); 4], &inventory);
+    let measured = runner.measure_in_turns(&[(&loads[..], 512 * MIB); 4], &inventory, true);
     assert!(runner.workers.is_stopping());
     let cells = measured.concat().into_iter().flat_map(Result::unwrap);
     assert_eq!(cells.count(), 4);

@@ -134,6 +134,7 @@ impl Session {
         let work = numbered.flat_map(|(index, step)| step.work().map(move |it| (index, it)));
         let (owners, work): (Vec<usize>, Vec<_>) = work.unzip();
         let at_once = turns::waves_at_once(steps);
+        let may_prolong = turns::may_prolong(steps, self.report.command);
         for (owners, work) in owners.chunks(at_once).zip(work.chunks(at_once)) {
             if self.is_stopping() {
                 break;
@@ -141,10 +142,7 @@ impl Session {
             let name = steps[owners[0]].test.name;
             self.progress.advance(0, name);
             let inventory = &self.report.inventory;
-            let waves = match *work {
-                [(wave, size)] if at_once == 1 => vec![self.runner.measure(wave, size, inventory)],
-                _ => self.runner.measure_in_turns(work, inventory),
-            };
+            let waves = self.runner.measure_in_turns(work, inventory, may_prolong);
             for (&owner, wave) in owners.iter().zip(waves) {
                 for measured in wave {
                     match measured {

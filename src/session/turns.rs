@@ -5,7 +5,7 @@
 
 use super::Step;
 use crate::catalog::Pattern;
-use crate::report::{GIB, MIB};
+use crate::report::{Command, GIB, MIB};
 
 /// A CPU's cache can hold smaller buffers, and another load would then change what it holds.
 const SMALLEST_BUFFER: u64 = 256 * MIB;
@@ -29,6 +29,12 @@ pub(super) fn series(steps: &[Step]) -> &[Step] {
     };
     let count = steps.iter().take_while(joins).count();
     &steps[..count.max(1).min(steps.len())]
+}
+
+/// Whether a busy host may lengthen a series. A check must be quick, and a long one needs results
+/// that each stand for the same time. A sweep has too many sizes.
+pub(super) fn may_prolong(series: &[Step], command: Command) -> bool {
+    series.iter().all(takes_turns) && !matches!(command, Command::Check | Command::Sweep)
 }
 
 /// How many waves of a series are measured at a time.

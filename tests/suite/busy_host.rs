@@ -1,6 +1,6 @@
 //! How many samples host copies get when their rates scatter, on simulated machines.
 
-use linkgauge::report::{Cell, Change, Report, Status};
+use linkgauge::report::{Cell, Change, Finding, Report, Severity, Status};
 
 use crate::support::run_on;
 
@@ -50,8 +50,17 @@ fn a_small_scatter_calls_for_no_further_turns() {
 #[test]
 fn a_given_count_and_a_sweep_get_no_further_turns() {
     assert_eq!(sample_counts(&measured(BUSY, "-t 0 1 -i 3")), [3, 3]);
-    let counts = sample_counts(&measured(BUSY, "sweep -t 0 --from 512M --to 2G"));
-    assert!(counts.iter().all(|&count| count <= USUAL), "{counts:?}");
+    let counts = sample_counts(&measured(BUSY, "sweep -t 0 --from 512M --to 512M"));
+    assert!(counts[0] <= USUAL, "{counts:?}");
+}
+
+#[test]
+fn a_long_check_sees_a_fall_in_the_round_in_which_it_comes() {
+    let machine = "base = 'gh200'\n\
+        fault = [{ kind = 'slow', gpu = 0, path = 'host', share = 0.3, after_seconds = 1.8 }]";
+    let report = run_on(machine, "check --duration 4s -j").report();
+    let is_fault = |it: &Finding| it.code == "drift" && it.severity == Severity::Fault;
+    assert!(report.findings.iter().any(is_fault));
 }
 
 #[test]

@@ -126,6 +126,19 @@ fn host_copies_take_turns_and_fill_their_source_once() {
 }
 
 #[test]
+fn a_lone_host_copy_is_verified_after_its_last_sample() {
+    let is_checked = Arc::new(Mutex::new(false));
+    let seen = is_checked.clone();
+    in_turns(&["0"], move |call| {
+        if let Call::Queue { op, .. } = call {
+            *seen.lock().unwrap() = matches!(op, Op::Check(..));
+        }
+        vec![call.clone()]
+    });
+    assert!(*is_checked.lock().unwrap());
+}
+
+#[test]
 fn a_load_with_two_streams_takes_its_rounds_in_a_row() {
     let directions = Arc::new(Mutex::new(Vec::new()));
     let seen = directions.clone();

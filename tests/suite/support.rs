@@ -124,7 +124,7 @@ impl Bench {
         };
         let loads = Vec::from_iter(tests.iter().map(|test| loads(test).unwrap()));
         let waves = Vec::from_iter(loads.iter().map(|wave| (&wave[..], size)));
-        (self.runner.measure_in_turns(&waves, &self.inventory)).concat()
+        (self.runner.measure_in_turns(&waves, &self.inventory, true)).concat()
     }
 }
 

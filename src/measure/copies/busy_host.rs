@@ -1,4 +1,4 @@
-//! More turns for one-way copies while other load on the host's memory moves their rates.
+//! More samples for one-way copies while other load on the host's memory moves their rates.
 //!
 //! That load drifts over a second or so. A few samples may agree by chance, so the copies that take
 //! turns decide together, and all go on together.
@@ -6,7 +6,7 @@
 use super::run::CopyRun;
 use crate::stats;
 
-/// The turns go on until the results are known to this fraction, on average.
+/// Sampling goes on until the results are known to this fraction, on average.
 const PRECISION: f64 = 0.004;
 
 /// The most seconds of samples for each wave, on average. nvbandwidth takes about as many.
@@ -16,7 +16,7 @@ const WAVE_TIME_CAP: f64 = 0.5;
 const TIME_CAP: f64 = 3.0;
 
 /// Asks each one-way copy for one more sample, if they need it and there is time.
-pub(super) fn ask_for_another_turn(waves: &mut [Vec<CopyRun>]) -> bool {
+pub(super) fn ask_for_more(waves: &mut [Vec<CopyRun>]) -> bool {
     let mut errors = Vec::new();
     let mut wave_seconds = Vec::new();
     for wave in &*waves {

@@ -6,6 +6,8 @@ mod sources;
 #[cfg(test)]
 mod tests;
 
+use std::slice;
+
 use super::round::{self, Leg, Timeline};
 use super::schedule::Program;
 use super::trial::Trial;
@@ -19,25 +21,32 @@ use sources::HostSources;
 /// Rounds in a row that may give nothing before a load counts as unmeasurable.
 const ATTEMPTS: u32 = 6;
 
-/// Waves that `take_turns` get one sample at a time where they can. Each is verified in its first.
+/// Several waves take turns where they can, one sample at a time. Each is verified in its first.
 pub(super) fn measure(
     workers: &mut Workers,
     waves: &mut [Vec<Trial>],
     settings: &Settings,
-    take_turns: bool,
+    may_prolong: bool,
 ) {
+    let has_others = waves.len() > 1;
     let mut sources = HostSources::default();
     let begin = |trials: &mut Vec<Trial>| {
-        verified_rounds(workers, trials, settings, &mut sources, take_turns)
+        verified_rounds(
+            workers,
+            trials,
+            settings,
+            &mut sources,
+            has_others,
+            may_prolong,
+        )
     };
     let mut runs: Vec<Vec<CopyRun>> = waves.iter_mut().map(begin).collect();
-    let mut goes_on = take_turns;
+    let mut goes_on = has_others;
     while goes_on && !workers.is_stopping() {
-        goes_on =
-            next_turn(workers, waves, &mut runs) || busy_host::ask_for_another_turn(&mut runs);
+        goes_on = next_turn(workers, waves, &mut runs) || busy_host::ask_for_more(&mut runs);
     }
     for (trial, run) in waves.iter_mut().flatten().zip(runs.iter().flatten()) {
-        if run.is_done() || run.is_prolonged {
+        if run.has_result() {
             let cells = trial.load.cells().into_iter();
             trial.cells = cells
                 .filter_map(|position| run.cell(position, &trial.load.flows))
@@ -56,7 +65,7 @@ fn next_turn(workers: &mut Workers, waves: &mut [Vec<Trial>], runs: &mut [Vec<Co
         // A GPU that broke under another load leaves this one with the samples that it has.
         let is_broken = |&gpu: &usize| workers.error(gpu).is_some();
         for (trial, run) in trials.iter().zip(runs.iter_mut()) {
-            run.is_cut_short |= !trial.is_alive() || trial.load.gpus().iter().any(is_broken);
+            run.is_cut_short |= trial.load.gpus().iter().any(is_broken);
         }
         has_run |= next_round(workers, trials, runs);
     }
@@ -69,7 +78,8 @@ fn verified_rounds<'a>(
     trials: &mut [Trial],
     settings: &'a Settings,
     sources: &mut HostSources,
-    take_turns: bool,
+    has_others: bool,
+    may_prolong: bool,
 ) -> Vec<CopyRun<'a>> {
     let mut patterns = Vec::from_iter(trials.iter().map(|trial| sources.patterns(trial)));
     let mut runs: Vec<CopyRun> = (trials.iter().zip(&patterns))
@@ -77,8 +87,11 @@ fn verified_rounds<'a>(
         .collect();
     // Lanes that must overlap take their rounds in a row. With other loads between the rounds,
     // the two streams of a bidirectional copy kept failing to overlap on an H100.
-    let in_turns = take_turns && runs.iter().all(|run| run.lanes.len() == 1);
-    runs.iter_mut().for_each(|run| run.in_turns = in_turns);
+    let are_single = runs.iter().all(|run| run.lanes.len() == 1);
+    let in_turns = has_others && are_single;
+    for run in &mut runs {
+        (run.in_turns, run.may_prolong) = (in_turns, may_prolong && are_single);
+    }
     for (trial, patterns) in trials.iter().zip(&mut patterns) {
         // The read test's kernel is the check itself, which is slow on wrong data.
         if settings.skip_verification && trial.load.action != Action::Read {
@@ -91,13 +104,15 @@ fn verified_rounds<'a>(
         });
     }
     let mut has_run = false;
-    while !(workers.is_stopping() || has_run && in_turns) && next_round(workers, trials, &mut runs)
+    while !(workers.is_stopping() || has_run && in_turns)
+        && (next_round(workers, trials, &mut runs)
+            || busy_host::ask_for_more(slice::from_mut(&mut runs)))
     {
         has_run = true;
     }
     // What was cut short may never have copied, and its destination would read as wrong data.
     for (trial, run) in trials.iter_mut().zip(&runs) {
-        if !(run.is_done() || has_run && in_turns) {
+        if !(run.has_result() || has_run && in_turns) {
             trial.check_workers(workers);
             let message = "the run was interrupted".into();
             trial.fail(FailureKind::Unmeasured, Vec::new(), message);
@@ -115,6 +130,9 @@ fn verified_rounds<'a>(
 
 /// Runs a round for the trials that want one. False if none does.
 fn next_round(workers: &mut Workers, trials: &mut [Trial], runs: &mut [CopyRun]) -> bool {
+    for (trial, run) in trials.iter().zip(runs.iter_mut()) {
+        run.is_cut_short |= !trial.is_alive();
+    }
     let mut active: Vec<(&mut Trial, &mut CopyRun)> = (trials.iter_mut().zip(runs))
         .filter(|(trial, run)| trial.is_alive() && !run.is_done())
         .collect();

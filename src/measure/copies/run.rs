@@ -18,6 +18,8 @@ pub(super) struct CopyRun<'a> {
     window: Window,
     /// Takes one lap in a round, so that other loads run between its samples.
     pub in_turns: bool,
+    /// May get more samples on a busy host.
+    pub may_prolong: bool,
     pub lanes: Vec<Lane>,
     /// One for each lane, or in a shared window one for all.
     estimates: Vec<RateEstimate>,
@@ -25,8 +27,7 @@ pub(super) struct CopyRun<'a> {
     pub fruitless_rounds: u32,
     /// No further round can run.
     pub is_cut_short: bool,
-    /// It had enough samples once, so an interruption leaves it with a result.
-    pub is_prolonged: bool,
+    is_prolonged: bool,
 }
 
 fn opposes(one: &Flow, other: &Flow) -> bool {
@@ -69,6 +70,7 @@ impl<'a> CopyRun<'a> {
             settings,
             window: trial.load.window,
             in_turns: false,
+            may_prolong: false,
             lanes,
             estimates,
             slack: Slack {
@@ -87,10 +89,15 @@ impl<'a> CopyRun<'a> {
         self.estimates.iter().all(has_enough)
     }
 
-    /// The sampler of a one-way copy that takes turns, and could take more.
+    /// A prolonged load had enough samples before, so an interruption does not take its result.
+    pub fn has_result(&self) -> bool {
+        self.is_done() || self.is_prolonged
+    }
+
+    /// The sampler of a one-way copy that could take more samples.
     pub fn open_ended_sampler(&self) -> Option<&Sampler> {
         let sampler = &self.estimates.first()?.sampler;
-        (self.in_turns && !self.is_cut_short && sampler.is_open_ended()).then_some(sampler)
+        (self.may_prolong && !self.is_cut_short && sampler.is_open_ended()).then_some(sampler)
     }
 
     /// Asks for one more sample, if this load can take it.

@@ -97,8 +97,7 @@ fn trace(shifts: &[Shift], steady: &[Steady], topology: &Topology) -> Vec<(Subje
         let mut route = shift
             .traffic
             .as_ref()
-            .map(|it| topology.route(it))
-            .unwrap_or_default();
+            .map_or_default(|it| topology.route(it));
         let path = shift.traffic.as_ref().map(|it| it.path);
         // All go at the pace of the slowest, so the result accuses none of them.
         if let Some(Path::Group(_)) = path {

@@ -348,7 +348,7 @@ mod tests {
     #[test]
     fn more_than_is_free_is_refused() {
         let error = HostMemory::map(u64::MAX, Placement::default()).unwrap_err();
-        assert!(matches!(error, BufferError::OutOfMemory { .. }));
+        std::assert_matches!(error, BufferError::OutOfMemory { .. });
         assert!(error.to_string().contains("is free"), "{error}");
     }
 

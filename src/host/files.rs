@@ -18,8 +18,7 @@ impl Dir {
 
     /// An absolute `path` also counts from this directory.
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
-        let path = path.as_ref();
-        self.0.join(path.strip_prefix("/").unwrap_or(path))
+        self.0.join(path.as_ref().trim_prefix("/"))
     }
 
     pub fn dir(&self, path: impl AsRef<Path>) -> Self {
@@ -48,7 +47,7 @@ impl Dir {
     pub fn lines(&self, path: &str) -> impl Iterator<Item = String> + use<> {
         let file = File::open(self.path(path)).into_iter();
         file.flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok))
-            .map(|line| String::from_utf8_lossy(&line).into_owned())
+            .map(String::from_utf8_lossy_owned)
     }
 
     pub fn number<T: FromStr>(&self, path: &str) -> Option<T> {

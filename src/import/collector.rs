@@ -152,9 +152,7 @@ impl Collector {
     }
 
     pub fn check_size(&self) -> Result<(), Refusal> {
-        (self.entries <= MAX_ENTRIES)
-            .then_some(())
-            .ok_or(Refusal::TooManyResults)
+        (self.entries <= MAX_ENTRIES).ok_or(Refusal::TooManyResults)
     }
 
     pub fn add(&mut self, run: &mut LoggedRun, test: TestResult) {

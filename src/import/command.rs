@@ -163,11 +163,7 @@ fn file_name(path: &str) -> &str {
 
 /// `all_reduce` for `build/all_reduce_perf`.
 pub(super) fn collective_of(path: &str) -> Option<&str> {
-    let name = file_name(path);
-    let name = name
-        .strip_suffix("_mpi")
-        .unwrap_or(name)
-        .strip_suffix("_perf")?;
+    let name = file_name(path).trim_suffix("_mpi").strip_suffix("_perf")?;
     let known = [
         "reduce",
         "gather",

@@ -37,10 +37,10 @@ pub(super) fn unfolded(text: &str) -> Cow<'_, str> {
 
 fn width(text: &str) -> Option<usize> {
     let lines = Vec::from_iter(text.lines().take(SEARCHED_LINES));
-    let is_torn = |pair: &[&str]| {
-        WIDTHS.contains(&pair[0].len()) && !starts_line(pair[1]) && glue(pair[0], pair[1]).is_some()
+    let is_torn = |&[line, next]: &[&str; 2]| {
+        WIDTHS.contains(&line.len()) && !starts_line(next) && glue(line, next).is_some()
     };
-    let torn = lines.windows(2).position(is_torn)?;
+    let torn = lines.array_windows().position(is_torn)?;
     // Its own end may have been spaces, but not that of all the lines that follow it.
     let near = lines.iter().skip(torn).take(8).map(|line| line.len());
     let least = lines.get(torn)?.len();

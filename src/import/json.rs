@@ -40,8 +40,7 @@ pub(super) fn starts(text: &str) -> bool {
 
 /// Whether a line can be part of a document, unlike a launcher's message in the middle of one.
 pub(super) fn continues(line: &str) -> bool {
-    let inner = line.trim_start_matches(['[', ' ']);
-    let inner = inner.strip_prefix('-').unwrap_or(inner);
+    let inner = line.trim_start_matches(['[', ' ']).trim_prefix('-');
     (inner.bytes().next()).is_none_or(|first| first.is_ascii_digit() || b"{}],\"".contains(&first))
         || ["true", "false", "null"].contains(&inner.trim_end_matches(','))
 }

@@ -176,8 +176,7 @@ fn split_prefix(line: &str) -> Option<(&str, &str)> {
         let channel = ["<stdout>", "<stderr>"]
             .iter()
             .find_map(|tag| rest.strip_prefix(tag));
-        let rest = channel.unwrap_or(rest);
-        rest.strip_prefix(':').unwrap_or(rest)
+        channel.unwrap_or(rest).trim_prefix(':')
     } else {
         let after_colon = rest.strip_prefix(':');
         (after_colon.filter(|rest| rest.is_empty() || rest.starts_with(' ')))

@@ -152,9 +152,7 @@ impl Machine {
                 host,
                 rank: self.has_ranks().then_some(index),
                 ordinal: device.map_or(index, |device| device.ordinal),
-                name: device
-                    .map(|device| device.name.replace(" (simulated)", ""))
-                    .unwrap_or_default(),
+                name: device.map_or_default(|device| device.name.replace(" (simulated)", "")),
                 pci_address: device.and_then(|device| device.pci_address.clone()),
                 ..Gpu::default()
             });

@@ -76,7 +76,7 @@ fn gpus_in(summary: &str) -> Vec<usize> {
     let best = GPUS
         .captures_iter(summary)
         .min_by_key(|it| it.get(2).is_none());
-    best.map(|it| numbers(&it[1])).unwrap_or_default()
+    best.map_or_default(|it| numbers(&it[1]))
 }
 
 impl Own {

@@ -31,7 +31,7 @@ pub fn beside<'a>(
 }
 
 pub fn beside_worst<'a>(observations: &[&'a Observation<'a>]) -> Vec<&'a Observation<'a>> {
-    worst(observations).map_or_else(Vec::new, |lead| beside(lead, observations))
+    worst(observations).map_or_default(|lead| beside(lead, observations))
 }
 
 /// `copies to the GPU by kernel`.

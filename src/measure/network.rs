@@ -313,7 +313,7 @@ impl<'a> PairRunner<'a> {
             let one = iterations
                 .get(&pair.gpus)
                 .map(|&(size, count)| run(size, count, true));
-            one.map_or(Vec::new(), |it| vec![it; LOOPS])
+            one.map_or_default(|it| vec![it; LOOPS])
         });
         let waits = self.cpu_waits(pairs);
         for pair in pairs.iter_mut().filter(|it| it.failure.is_none()) {

@@ -184,7 +184,7 @@ impl Choice {
 fn named(visible: impl Iterator<Item = Box<dyn Device>>, name: &str) -> Result<Devices, GpuError> {
     let mut seen = String::new();
     for mut device in visible {
-        let uuid = identify(&mut *device).map(|it| it.uuid).unwrap_or_default();
+        let uuid = identify(&mut *device).map_or_default(|it| it.uuid);
         if uuid.to_lowercase().ends_with(&name.to_lowercase()) {
             return Ok(vec![device]);
         }

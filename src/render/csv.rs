@@ -42,7 +42,7 @@ impl<'a> Row<'a> {
 
     fn for_cells(self, grid: &'a Grid) -> impl Iterator<Item = Self> {
         let row = move |at: Option<Position>, cell, failure| {
-            let (gpu, peer) = at.map(|at| grid.ends(at)).unwrap_or_default();
+            let (gpu, peer) = at.map_or_default(|at| grid.ends(at));
             Self {
                 grid: Some(grid),
                 at,

@@ -184,13 +184,13 @@ impl<'a> Grid<'a> {
             Some(Pattern::LocalCopy) => vec![("memory traffic", 2.0 * cell.value)],
             Some(Pattern::Host(_, Ways::Both, _)) => {
                 let opposing = cell.flows.iter().find(|flow| !flow.reported);
-                opposing.map_or(Vec::new(), |flow| {
+                opposing.map_or_default(|flow| {
                     vec![("other way", flow.value), ("sum", cell.value + flow.value)]
                 })
             }
             Some(Pattern::Peer(_, Ways::Both)) => {
                 let flows = flow_from(cell.row).zip(flow_from(cell.column));
-                flows.map_or(Vec::new(), |(out, back)| {
+                flows.map_or_default(|(out, back)| {
                     vec![("outward", out.value), ("back", back.value)]
                 })
             }
@@ -203,7 +203,7 @@ impl<'a> Grid<'a> {
         if self.cells().all(|cell| self.beside(cell).is_empty()) {
             return Vec::new();
         }
-        let beside = |entry: &Entry| entry.cell().map_or(Vec::new(), |cell| self.beside(cell));
+        let beside = |entry: &Entry| entry.cell().map_or_default(|cell| self.beside(cell));
         let all: Vec<_> = self.entries.values().map(beside).collect();
         let names = all
             .iter()
@@ -241,7 +241,7 @@ impl<'a> Grid<'a> {
         for curve in curves.values_mut() {
             curve.sort_by_key(|cell| cell.size);
         }
-        let varies = |curve: &Vec<&Cell>| curve.windows(2).any(|two| two[0].size != two[1].size);
+        let varies = |curve: &Vec<&Cell>| curve.array_windows().any(|[a, b]| a.size != b.size);
         if !whole && !curves.values().any(varies) {
             curves.clear();
         }

@@ -37,12 +37,12 @@ pub fn spread(fraction: f64) -> String {
 
 /// The size of a cell's buffer, or nothing.
 pub fn size(cell: &Cell) -> String {
-    cell.size.map(size_in_words).unwrap_or_default()
+    cell.size.map_or_default(size_in_words)
 }
 
 /// A cell's share of its ceiling, or nothing.
 pub fn share(cell: &Cell) -> String {
-    cell.share().map(percent).unwrap_or_default()
+    cell.share().map_or_default(percent)
 }
 
 /// The GPUs under each key, in the order of their first GPU.

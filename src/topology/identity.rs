@@ -24,10 +24,7 @@ impl Topology<'_> {
                 below.map(|(gpu, _)| gpu).collect()
             }
             Network(host) => self.hosts.get(&host).cloned().unwrap_or_default(),
-            Port(index) => self
-                .ports
-                .get(index)
-                .map_or(Vec::new(), |it| it.gpus.clone()),
+            Port(index) => self.ports.get(index).map_or_default(|it| it.gpus.clone()),
             NvSwitch(_) | HostMemory(..) | Platform(..) | Cluster(_) | Nccl | Rail(_)
             | LeafUplink(_) | NetworkPath(..) | Spine => Vec::new(),
         }

@@ -63,7 +63,7 @@ pub(super) fn neighbours<'a>(
     };
     let join = |members: Vec<(usize, Vec<_>)>| Neighbours {
         gpus: members.iter().map(|it| it.0).collect(),
-        nics: members.into_iter().next().map_or(Vec::new(), |it| it.1),
+        nics: members.into_iter().next().map_or_default(|it| it.1),
     };
     let mut groups = Vec::from_iter(
         group(gpus.iter().filter_map(nearest))

@@ -151,7 +151,7 @@ pub(super) fn paths<'a>(siblings: &Siblings<'a, '_>) -> Vec<Vec<Hop<'a>>> {
         let own = own_hop(gpu, visible.first(), listed, expected, best);
         let upper = (visible.iter().enumerate().skip(1))
             .filter_map(|(depth, ends)| upper_hop(gpu, depth, ends, best));
-        own.map_or_else(Vec::new, |own| [own].into_iter().chain(upper).collect())
+        own.map_or_default(|own| [own].into_iter().chain(upper).collect())
     };
     let mut paths: Vec<Vec<Hop>> = siblings.members.iter().map(path).collect();
     let mut by_host: BTreeMap<usize, Vec<&mut Vec<Hop>>> = BTreeMap::new();

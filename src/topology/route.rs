@@ -278,8 +278,8 @@ impl Topology<'_> {
 
     /// Servers put two GPUs behind each switch, or one.
     fn hidden_uplink(&self, gpu: usize, node: &Node) -> Option<Part> {
-        let mut pairs = self.hosts.get(&node.gpu.host)?.chunks_exact(2);
-        let first = pairs.find(|pair| pair.contains(&gpu))?.first()?;
+        let (pairs, _) = self.hosts.get(&node.gpu.host)?.as_chunks();
+        let [first, _] = pairs.iter().find(|pair| pair.contains(&gpu))?;
         Some(Part::HiddenUplink(*first))
     }
 

@@ -206,7 +206,7 @@ impl Wiring {
         // Equal copies from a common start to the last finish.
         let window = |rates: Vec<f64>| Some(rates.len() as f64 * slowest(rates)?);
         let total = |rates: Vec<f64>| rates.into_iter().reduce(|sum, rate| sum + rate);
-        let both = |one: Option<f64>, other| one.zip(other).map_or(Vec::new(), |(a, b)| vec![a, b]);
+        let both = |one: Option<f64>, other| one.zip(other).map_or_default(|(a, b)| vec![a, b]);
         let multicast = self.peers.iter().all(|peers| peers.len() == gpus - 1);
         let broadcast = |gpu| slowest(each(&|peer| push(gpu, peer))).filter(|_| multicast);
         let (to_device, to_host) = (link(None, Some(c)).read, link(Some(c), None).write);

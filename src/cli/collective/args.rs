@@ -207,7 +207,7 @@ fn one_or_all<T: Copy>(
 }
 
 fn collectives(word: &str) -> Result<&'static [Collective], String> {
-    let name = word.strip_suffix("_perf").unwrap_or(word);
+    let name = word.trim_suffix("_perf");
     match (name, Collective::ALL) {
         // Its speed is not judged, so it would leave every run without a verdict.
         ("all", [even @ .., Collective::AllToAllV]) => Ok(even),

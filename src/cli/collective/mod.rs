@@ -23,8 +23,7 @@ use variables::{Split, variable};
 
 /// The arguments that a link such as `all_reduce_perf` stands for.
 pub(super) fn implied_by_link(name: &str) -> Vec<&str> {
-    let program = name.strip_suffix("_mpi").unwrap_or(name);
-    match program.strip_suffix("_perf") {
+    match name.trim_suffix("_mpi").strip_suffix("_perf") {
         Some(collective) => vec!["collective", collective, "--as-nccl-tests"],
         None => Vec::new(),
     }

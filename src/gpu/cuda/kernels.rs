@@ -91,8 +91,8 @@ impl Kernels {
 }
 
 fn kernel_names(ptx: &str) -> impl Iterator<Item = &str> {
-    let name = |line| str::strip_prefix(line, ".visible .entry ")?.strip_suffix('(');
-    ptx.lines().filter_map(name)
+    ptx.lines()
+        .filter_map(|line| line.strip_circumfix(".visible .entry ", '('))
 }
 
 #[cfg(test)]

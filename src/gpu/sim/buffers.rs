@@ -380,7 +380,7 @@ fn check_reach(hardware: &Hardware, importer: Caller, owner: Caller, reach: Reac
         Reach::Fabric => check_fabric(hardware, gpu, reach),
     }?;
     let cut_off = || unavailable(format!("GPU {gpu} has no peer access to GPU {peer}"));
-    (hardware.reaches(gpu, peer).then_some(())).ok_or_else(cut_off)
+    hardware.reaches(gpu, peer).ok_or_else(cut_off)
 }
 
 fn check_fabric(hardware: &Hardware, gpu: usize, reach: Reach) -> Outcome<()> {
@@ -392,5 +392,5 @@ fn check_fabric(hardware: &Hardware, gpu: usize, reach: Reach) -> Outcome<()> {
 
 fn check_multicast(hardware: &Hardware, gpu: usize) -> Outcome<()> {
     let unsupported = || unavailable("multicast is not supported");
-    (hardware.has_multicast(gpu).then_some(())).ok_or_else(unsupported)
+    hardware.has_multicast(gpu).ok_or_else(unsupported)
 }

@@ -176,7 +176,7 @@ impl World {
         let (seconds, limit) = (seconds.map_or(0.0, |it| it.0), limit.as_secs_f64());
         self.units[gpu].time += seconds.min(limit);
         let late = || GpuError::new(ErrorKind::Overdue, "NCCL did not return");
-        (seconds <= limit).then_some(()).ok_or_else(late)
+        (seconds <= limit).ok_or_else(late)
     }
 
     fn run_collective(

@@ -15,5 +15,5 @@ pub fn hang(timeout: Duration) -> GpuError {
 }
 
 pub fn ensure(condition: bool, otherwise: &str) -> Outcome<()> {
-    condition.then_some(()).ok_or_else(|| refusal(otherwise))
+    condition.ok_or_else(|| refusal(otherwise))
 }

@@ -44,7 +44,7 @@ pub fn text_of(name_or_path: &str) -> Result<String, String> {
     File::open(name_or_path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|error| format!("{not_built_in}, and cannot be read as a file: {error}"))?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    Ok(String::from_utf8_lossy_owned(bytes))
 }
 
 fn built_in(name: &str) -> Result<&'static str, String> {

@@ -87,5 +87,5 @@ impl TryFrom<toml::Value> for End {
 }
 
 pub fn require(condition: bool, otherwise: &str) -> Result<(), String> {
-    condition.then_some(()).ok_or_else(|| otherwise.to_owned())
+    condition.ok_or_else(|| otherwise.to_owned())
 }

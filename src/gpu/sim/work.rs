@@ -100,7 +100,7 @@ impl Work {
             ensure(span.bytes == spans[0].bytes, "the spans differ in length")?;
             regions.push(buffers.region(gpu, span)?);
         }
-        let overlap = (regions.chunks_exact(2)).any(|ends| ends[0].overlaps(&ends[1]));
+        let overlap = (regions.as_chunks().0.iter()).any(|[from, to]| from.overlaps(to));
         ensure(!overlap, "a copy's source and destination overlap")?;
         let multicast = regions.iter().filter(|region| region.is_multicast).count();
         let allowed = usize::from(engine == Engine::Sm && matches!(op, Op::Copy { .. }));

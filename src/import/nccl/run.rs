@@ -241,7 +241,7 @@ impl Rank {
             number: number.filter(|&rank| rank < MAX_GPUS)?,
             device: Device {
                 name: excerpt(name.trim_ascii()),
-                host: word_after(line, " on ").map(excerpt).unwrap_or_default(),
+                host: word_after(line, " on ").map_or_default(excerpt),
                 ranked: true,
                 ordinal: word_after(line, " device ")?.parse().ok()?,
                 pci_address: pci_address(address),

@@ -11,7 +11,7 @@ pub(super) struct Ibstat {
 }
 
 fn adapter(line: &str) -> Option<&str> {
-    line.strip_prefix("CA '")?.strip_suffix('\'')
+    line.strip_circumfix("CA '", '\'')
 }
 
 pub(super) fn opens(line: &str) -> bool {

@@ -61,7 +61,7 @@ impl BandwidthTest {
     }
 
     fn begin(&mut self, pattern: Pattern, devices: &str) {
-        self.pattern = Some(pattern).filter(|_| devices == "1");
+        self.pattern = (devices == "1").then_some(pattern);
         if self.pattern.is_none() {
             self.run
                 .note("Sums over several GPUs were left out. Run it with `--device=N` for each.");

@@ -134,7 +134,7 @@ fn quote(xid: &Xid) -> String {
             std::time::UNIX_EPOCH + std::time::Duration::from_secs(it.min(u32::MAX.into())),
         )
     });
-    let when = when.map(|it| format!(", last at {it}")).unwrap_or_default();
+    let when = when.map_or_default(|it| format!(", last at {it}"));
     format!("{xid} on {}{when}: {}", xid.pci_address, xid.message)
 }
 

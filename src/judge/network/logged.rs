@@ -134,10 +134,7 @@ pub(super) fn doubtful_ports(diagnosis: &mut Diagnosis) {
 fn state_in_words(nic: &Nic) -> String {
     let state = match nic.rate_gbit.filter(|_| nic.is_active()) {
         Some(rate) => format!("runs at {rate} Gb/s"),
-        None => format!(
-            "is {}",
-            nic.state.map(|it| keyword(&it)).unwrap_or_default()
-        ),
+        None => format!("is {}", nic.state.map_or_default(|it| keyword(&it))),
     };
     let physical = nic.physical_state.as_ref().map(|it| format!(" ({it})"));
     format!("{} {state}{}.", nic.id(), physical.unwrap_or_default())

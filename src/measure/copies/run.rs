@@ -175,7 +175,7 @@ impl<'a> CopyRun<'a> {
     /// Takes in a round's times. True if they brought the end nearer.
     pub fn learn(&mut self, timelines: &[Timeline], programs: &[Program]) -> bool {
         let (shortest, loop_count) = (self.shortest_sample(), self.settings.loop_count);
-        let one_gpu = timelines.windows(2).all(|pair| pair[0].gpu == pair[1].gpu);
+        let one_gpu = timelines.array_windows().all(|[a, b]| a.gpu == b.gpu);
         let (mut first_start, mut last_start, mut last_end) =
             (f64::INFINITY, f64::NEG_INFINITY, f64::NEG_INFINITY);
         for line in timelines {

@@ -82,7 +82,7 @@ fn table(grid: &Grid, shader: &Shader, gpus: &[usize]) -> Markup {
                 title=[cell.and_then(|cell| cell.spread).map(spread)] {
                 (entry.text(1.0))
                 @if let Some(share) = cell.and_then(Cell::share) { small { (percent(share)) } }
-                @for (name, value) in cell.map_or(Vec::new(), |cell| grid.beside(cell)) {
+                @for (name, value) in cell.map_or_default(|cell| grid.beside(cell)) {
                     @if is_square { small { (name) " " (rounded(value)) } }
                 }
             }
@@ -101,7 +101,7 @@ fn table(grid: &Grid, shader: &Shader, gpus: &[usize]) -> Markup {
             } @else {
                 tr { th {} @for entry in grid.entries.values() { (cell(Some(entry))) } }
                 @for (name, values) in grid.rows_beside() {
-                    tr { th { (name) } @for value in values { td { (value.map(rounded).unwrap_or_default()) } } }
+                    tr { th { (name) } @for value in values { td { (value.map_or_default(rounded)) } } }
                 }
             }
         }

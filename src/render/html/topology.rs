@@ -182,7 +182,7 @@ impl Links<'_> {
             let (middle, depth) = ((left + right + PITCH) / 2, depth(left, right));
             let (from, to, pull) = (left + PITCH / 2, right + PITCH / 2, GPU_BOTTOM + 2 * depth);
             let course = format!("M{from} {GPU_BOTTOM}Q{middle} {pull} {to} {GPU_BOTTOM}");
-            let label = entry.map(|entry| share(entry, 1.0)).unwrap_or_default();
+            let label = entry.map_or_default(|entry| share(entry, 1.0));
             let tone = entry.map_or("", tone);
             (
                 html! { path.(tone) d=(course) {} },

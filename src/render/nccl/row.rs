@@ -22,7 +22,7 @@ pub fn row(test: &TestResult, cell: &Cell) -> String {
         printable(&run.operation),
         run.root.map_or(-1, |root| root as i64),
         String::from_iter(timed.halves().map(|it| half(it, run))),
-        (timed.timestamp.as_ref()).map_or(String::new(), |it| format!("{:>21}", printable(it))),
+        (timed.timestamp.as_ref()).map_or_default(|it| format!("{:>21}", printable(it))),
     )
 }
 

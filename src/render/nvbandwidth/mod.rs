@@ -80,11 +80,11 @@ fn release() -> String {
 
 /// ` (simulated)`, ` (stand-in)` or nothing.
 fn suffix(report: &Report) -> String {
-    label(report).map_or(String::new(), |label| format!(" ({label})"))
+    label(report).map_or_default(|label| format!(" ({label})"))
 }
 
 fn built_from(report: Option<&Report>) -> String {
-    let suffix = report.map(suffix).unwrap_or_default();
+    let suffix = report.map_or_default(suffix);
     format!("linkgauge {}{suffix}", env!("CARGO_PKG_VERSION"))
 }
 

@@ -41,7 +41,7 @@ fn chart(page: &mut Page, grid: &Grid, at: Position, curve: &[&Cell]) {
             marked(Entry::Measured(cell), 1.0),
             span(style(Mark::of(cell)), bar(cell.value / longest)),
             share(cell).into(),
-            cell.spread.map(words::spread).unwrap_or_default().into(),
+            cell.spread.map_or_default(words::spread).into(),
         ];
         row.extend(grid.beside(cell).iter().map(|b| rounded(b.1).into()));
         let knees = grid.knees(at).filter(|k| Some(k.after.size) == cell.size);
@@ -81,8 +81,8 @@ fn collective(page: &mut Page, curve: &[&Cell], verbose: bool) {
         let time = (cell.collective.as_ref()).map(|timed| timed.out_of_place.microseconds);
         table.push(vec![
             size(cell).into(),
-            time.map(rounded).unwrap_or_default().into(),
-            cell.algbw.map(rounded).unwrap_or_default().into(),
+            time.map_or_default(rounded).into(),
+            cell.algbw.map_or_default(rounded).into(),
             marked(Entry::Measured(cell), 1.0),
             share(cell).into(),
         ]);

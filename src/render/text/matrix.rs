@@ -108,7 +108,7 @@ fn row(page: &mut Page, grid: &Grid) {
     table.push(labelled(grid.test.unit.symbol(), values));
     let mut add = |label: &str, values: Vec<Option<f64>>, show: fn(f64) -> String| {
         if values.iter().any(Option::is_some) {
-            let pad = |value: Option<f64>| (value.map(show).unwrap_or_default() + " ").into();
+            let pad = |value: Option<f64>| (value.map_or_default(show) + " ").into();
             table.push(labelled(label, values.into_iter().map(pad)));
         }
     };

@@ -173,10 +173,7 @@ pub(super) fn finding(page: &mut Page, finding: &Finding, subject: Option<&str>)
     let severity = keyword(&finding.severity).to_uppercase();
     page.spans([
         span(style, format!("{severity} {}", finding.code)),
-        subject
-            .map(|it| format!(" {it}"))
-            .unwrap_or_default()
-            .into(),
+        subject.map_or_default(|it| format!(" {it}")).into(),
         span(DIM, format!(" (cause {})", keyword(&finding.confidence))),
     ]);
     page.paragraph("  ", &finding.summary);

@@ -37,8 +37,8 @@ pub(super) fn show(page: &mut Page, report: &Report, verbose: bool) {
             usual(nics).into(),
             usual(transport).into(),
             hosts.len().to_string().into(),
-            rate.map(rounded).unwrap_or_default().into(),
-            span(DIM, median(&shares).map(percent).unwrap_or_default()),
+            rate.map_or_default(rounded).into(),
+            span(DIM, median(&shares).map_or_default(percent)),
             span(style(mark(worst)), marked_rate(worst) + padding),
             span(
                 DIM,

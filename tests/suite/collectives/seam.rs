@@ -116,10 +116,7 @@ pub(super) fn assert_a_rank_joins_again_after_an_abort(device: Box<dyn Device>) 
         count: 0,
         ..operation
     };
-    assert!(matches!(
-        rank.wrong(listed, idle),
-        CollectiveAnswer::Wrong(1..)
-    ));
+    std::assert_matches!(rank.wrong(listed, idle), CollectiveAnswer::Wrong(1..));
 }
 
 fn simulated() -> Box<dyn Device> {

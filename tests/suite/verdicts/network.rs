@@ -348,10 +348,7 @@ fn a_cluster_fits_one_screen_and_every_format_has_each_nic() {
             .lines()
             .filter(|it| it.starts_with("linkgauge_nic_low") && it.ends_with(" 1")),
     );
-    assert!(
-        matches!(low[..], [line] if line.contains("host=\"node26\",gpu=\"51\",nic=\"mlx5_1\"")),
-        "{low:?}"
-    );
+    std::assert_matches!(&low[..], [line] if line.contains("host=\"node26\",gpu=\"51\",nic=\"mlx5_1\""));
     let page = shown("html");
     let place = |host: &str| page.find(&format!("<th>{host}</th>")).unwrap();
     assert!(place("node26") < place("node01") && place("node03") < place("node01"));

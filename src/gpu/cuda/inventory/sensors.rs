@@ -71,7 +71,7 @@ impl Sensors {
     }
 
     fn links(&self) -> &Links {
-        let read = || self.device.as_ref().map(Links::of).unwrap_or_default();
+        let read = || self.device.as_ref().map_or_default(Links::of);
         self.links.get_or_init(read)
     }
 
@@ -136,8 +136,8 @@ impl Sensors {
 
     pub fn inspect(&self) -> Inspection {
         let device = self.device.as_ref();
-        let identity = || device.map(inspection::identity).unwrap_or_default();
-        let mut error_state = device.map(inspection::error_state).unwrap_or_default();
+        let identity = || device.map_or_default(inspection::identity);
+        let mut error_state = device.map_or_default(inspection::error_state);
         if error_state.lost.is_none() && self.pcie.has_left_the_bus() {
             error_state.lost = Some(true);
         }

@@ -97,7 +97,7 @@ impl Process {
         };
         std::thread::Builder::new().spawn(move || {
             let mut lines = BufReader::new(output?).split(b'\n');
-            lines.try_for_each(|it| sender.send(String::from_utf8_lossy(&it.ok()?).into()).ok())
+            lines.try_for_each(|it| sender.send(String::from_utf8_lossy_owned(it.ok()?)).ok())
         })?;
         Ok(process)
     }

@@ -102,8 +102,7 @@ impl UsersLog {
 fn level(users: &Settings) -> String {
     users
         .get("NCCL_DEBUG")
-        .map(|it| it.to_uppercase())
-        .unwrap_or_default()
+        .map_or_default(|it| it.to_uppercase())
 }
 
 #[cfg(test)]

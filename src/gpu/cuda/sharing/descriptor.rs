@@ -61,9 +61,7 @@ fn connect(name: &[u8]) -> io::Result<UnixStream> {
 /// An abstract socket has no permissions of its own.
 fn check_user(peer: &UnixStream) -> io::Result<()> {
     let is_ours = sockopt::socket_peercred(peer)?.uid == rustix::process::geteuid();
-    is_ours
-        .then_some(())
-        .ok_or(io::ErrorKind::PermissionDenied.into())
+    is_ours.ok_or(io::ErrorKind::PermissionDenied.into())
 }
 
 fn give(asker: &UnixStream, descriptor: &OwnedFd) -> io::Result<()> {

@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use super::*;
 use crate::catalog::Engine::{Ce, Sm, Tma};
 use crate::gpu::{Chain, ErrorKind, GATED_OPS_LIMIT};
@@ -216,7 +218,7 @@ fn a_gate_that_nobody_opens_times_out() {
     );
     assert_eq!(bench.machine.clock().now().floor(), 2.0);
     let opened = bench.ask(0, &[queue(GATE), OPEN_GATE]);
-    assert!(matches!(opened, Ok(Answer::Gate(Some(_)))));
+    assert_matches!(opened, Ok(Answer::Gate(Some(_))));
 }
 
 #[test]
@@ -240,10 +242,7 @@ fn hung_and_lost_gpus_cost_one_wait_and_leave_the_others_alone() {
     );
     assert_eq!(failure(2, Call::Sense), Some(ErrorKind::Lost));
     let elapsed = bench.ask(3, &[Call::Elapsed { from: 0, to: 1 }]);
-    assert!(
-        matches!(elapsed, Ok(Answer::Seconds(0.02..0.021))),
-        "{elapsed:?}"
-    );
+    assert_matches!(elapsed, Ok(Answer::Seconds(0.02..0.021)));
     assert_eq!(bench.machine.clock().now().floor(), 10.0);
 }
 

@@ -29,6 +29,7 @@ tables! {
     copy: CopyLimits {
         launch_seconds: f64, launch_never_low: f64, launch_unjudged: f64, above_ceiling: f64,
         filling_mib: u64,
+        ordinary_mib: u64,
     }
     cache: CacheLimits {
         certain: f64, possible: f64, largest_l2_mib: f64, unknown: f64, partly: f64,
@@ -43,9 +44,9 @@ tables! {
     }
     host: HostLimits {
         least_share: f64, cached_copy_mib: u64, cpu_read: f64, other_socket: f64, busy_threads: u32,
-        remote_share: f64, numa_gain: f64, shared: f64, alone: f64,
+        remote_share: f64, numa_gain: f64, shared: f64, alone: f64, cpu_lead: f64,
     }
-    repeat: RepeatLimits { more_samples: usize, agrees: f64 }
+    repeat: RepeatLimits { fallen_samples: usize, more_samples: usize, least_seconds: f64, agrees: f64 }
     pcie: PcieLimits {
         usual_payload: u32, kernel_payload: u32, hidden_share: f64, filled: f64,
         least_plausible: PcieLink, fastest: PcieLink,

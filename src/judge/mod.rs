@@ -14,6 +14,7 @@ pub mod network;
 pub(crate) mod observe;
 
 pub(crate) use diagnosis::Subject;
+pub(crate) use grade::rounds::has_fallen;
 
 use std::cmp::Reverse;
 

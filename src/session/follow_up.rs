@@ -17,16 +17,18 @@ impl Session {
         self.judge();
         // Asking for experiments takes as long as judging, which adds up in a rack.
         let mut cells = self.report.tests.iter().flat_map(|test| &test.cells);
-        if cells.all(|cell| cell.health == Some(Health::Healthy)) {
+        if cells.all(|cell| cell.health == Some(Health::Healthy) && !judge::has_fallen(cell)) {
             return;
         }
         let follow_up = self.follow_up;
         self.experiment(|report, experiment, _| {
-            // What ran beside other cells must be measured alone, even without follow-ups.
-            let ran_together =
-                |(test, cell): (usize, usize)| report.tests[test].cells[cell].concurrent;
+            // These results may be wrong, so they are repeated even without follow-ups.
+            let is_unsure = |(test, cell): (usize, usize)| {
+                let cell = &report.tests[test].cells[cell];
+                cell.concurrent || judge::has_fallen(cell)
+            };
             experiment.change == Change::Repeat
-                && (follow_up || subject(report, experiment).is_some_and(ran_together))
+                && (follow_up || subject(report, experiment).is_some_and(is_unsure))
         });
     }
 
@@ -107,7 +109,9 @@ impl Session {
 /// On a busy host, the first result has many samples from a long time, and is the more precise.
 fn only_confirms(repeat: &Cell, first: &Cell) -> bool {
     let limits = &LIMITS.repeat;
+    let gigabytes = first.samples.len() as f64 * first.size.unwrap_or(0) as f64 / 1e9;
     !first.concurrent
+        && gigabytes / first.value > limits.least_seconds
         && first.samples.len() >= limits.more_samples * repeat.samples.len()
         && (repeat.value / first.value - 1.0).abs() <= limits.agrees
 }

@@ -113,3 +113,43 @@ fn a_repeat_that_differs_or_first_runs_alone_takes_the_cells_place() {
         assert_eq!(cell.samples, repeat.samples, "{machine}");
     }
 }
+
+#[test]
+fn a_link_that_collapses_in_the_further_turns_is_not_healthy() {
+    for onset in [0.8, 1.0, 1.2] {
+        let fault = format!(
+            "{{ kind = 'slow', gpu = 0, path = 'host', share = 0.3, after_seconds = {onset} }}"
+        );
+        for (flags, code) in [("", 1), ("--no-follow-up", 3)] {
+            let report = measured(
+                &format!("{BUSY}\nfault = [{fault}]"),
+                &format!("-t 0 1 16 17 {flags}"),
+            );
+            assert_eq!(report.verdict.exit_code(), code, "{onset} {flags}");
+            assert!(report.tests[0].cells[0].value < 20.0, "{onset} {flags}");
+        }
+    }
+}
+
+#[test]
+fn scatter_alone_calls_for_no_repeat() {
+    for seed in 0..20 {
+        let report = measured(&format!("{BUSY}\nseed = {seed}"), "-t 0 1 16 17");
+        assert!(report.experiments.is_empty(), "seed {seed}");
+    }
+}
+
+#[test]
+fn samples_that_one_dip_can_cover_never_stand_against_their_repeat() {
+    for seed in [20, 35, 36] {
+        let machine = format!(
+            "gpus = 2\nnoise = 10\nseed = {seed}\nhost.sockets = 1\n\
+            fault = [{{ kind = 'slow', gpu = 0, path = 'host', share = 0.79 }}]"
+        );
+        assert_eq!(
+            measured(&machine, "check").verdict.exit_code(),
+            0,
+            "seed {seed}"
+        );
+    }
+}

@@ -45,7 +45,10 @@ pub(super) fn link_or_memory(diagnosis: &Diagnosis, low: &Observation) -> Vec<Ch
         Engine::Ce,
         LIMITS.host.cached_copy_mib * MIB,
     ));
-    changes.extend(host_copy(gpu, direction, Engine::Ce, size));
+    changes.extend(
+        low.test
+            .and_then(|it| change(it.pattern, it.engine, false, (0, gpu), size)),
+    );
     changes
 }
 
@@ -66,7 +69,7 @@ pub(super) fn variations(diagnosis: &Diagnosis, low: &Observation) -> Vec<Change
         },
         size,
     );
-    let is_ordinary = (ORDINARY_BYTES / 2..=GIB).contains(&size);
+    let is_ordinary = (LIMITS.copy.ordinary_mib * MIB..=GIB).contains(&size);
     let other_size = (
         pattern,
         engine,

@@ -8,10 +8,10 @@ use peers::{partners, ring};
 use std::collections::{BTreeMap, HashSet};
 
 use super::diagnosis::{Diagnosis, Suspect};
-use super::grade::host;
+use super::grade::{host, rounds::has_fallen};
 use super::observe::{Grade, Observation, Symptom, worst};
 use crate::catalog::{self, Access, Crowd, Direction, Engine, Pattern, Ways};
-use crate::data::{Contention, LIMITS};
+use crate::data::{Contention, LIMITS, range};
 use crate::report::{Change, Experiment, GIB, MIB, Position, TestResult};
 use crate::topology::{Area, Path};
 
@@ -58,9 +58,11 @@ pub fn wanted<'a>(diagnosis: &Diagnosis<'a>, suspects: &[Suspect<'a>]) -> Vec<Ex
         ));
     }
     // One GPU that lags a crowd may be within the crowd's wide range, and still be at fault.
-    let lagging = diagnosis
-        .main()
-        .filter(|it| it.grade == Grade::Healthy && it.contention == Contention::Crowd && it.lags());
+    let lagging = diagnosis.main().filter(|it| {
+        it.grade == Grade::Healthy
+            && it.contention == Contention::Crowd
+            && (it.lags() || may_hide_slow_link(diagnosis, it))
+    });
     let is_blamed = |it: &Observation| {
         diagnosis
             .on(it.path())
@@ -101,6 +103,22 @@ pub fn wanted<'a>(diagnosis: &Diagnosis<'a>, suspects: &[Suspect<'a>]) -> Vec<Ex
         .collect()
 }
 
+/// A host copy in a crowd that would be low alone, where no test has measured it alone.
+fn may_hide_slow_link(diagnosis: &Diagnosis, seen: &Observation) -> bool {
+    let Some(link) = seen.link.filter(|_| seen.area() == Area::Host) else {
+        return false;
+    };
+    let alone = range(
+        seen.medium(),
+        Contention::OneWay,
+        Engine::Ce,
+        Some(link.rate),
+    );
+    let is_alone = |it: &Observation| it.is_plain() && it.direction() == seen.direction();
+    alone.is_some_and(|it| seen.value < it.usual * link.rate)
+        && !diagnosis.on(seen.path()).any(is_alone)
+}
+
 /// The same for two experiments that measure the same.
 fn identity(it: &Experiment) -> (Change, Option<(String, Position, u64)>) {
     let own_cell = matches!(it.change, Change::Repeat | Change::Placement(_));
@@ -136,8 +154,9 @@ fn repeats(diagnosis: &Diagnosis) -> Vec<Experiment> {
         .collect();
     let needs_repeat = |it: &&Observation| {
         let (name, position) = (it.name, it.cell.position());
+        let is_doubted = it.is_low() || (!it.is_latency() && has_fallen(it.cell));
         match it.cell.concurrent {
-            _ if !it.is_low() || !it.in_test() || it.is_collective() => false,
+            _ if !is_doubted || !it.in_test() || it.is_collective() => false,
             true => !refused.contains(&(name, position, it.value.to_bits())),
             false => it.is_main() && !repeated.contains(&(name, position, it.cell.size)),
         }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::catalog::Engine;
 use crate::judge::diagnosis::{Diagnosis, Observations, Subject, gpus_of};
 use crate::judge::evidence::{beside_worst, level, tests};
-use crate::judge::observe::{Grade, Observation};
+use crate::judge::observe::{Grade, Observation, Symptom};
 use crate::report::words::{extent, group, rounded as number};
 use crate::report::{Code, Command, Confidence, Health, Severity, Status, Verdict, size_in_words};
 use crate::topology::{Area, Node};
@@ -349,7 +349,10 @@ fn shows_state(diagnosis: &Diagnosis) -> bool {
 
 fn nothing_judged(diagnosis: &mut Diagnosis) {
     let (report, mut main) = (diagnosis.report, diagnosis.main());
-    let judged = main.any(|it| it.counts && matches!(it.health(), Health::Healthy | Health::Low));
+    let judged = main.any(|it| {
+        let has_sound_link = it.symptom == Symptom::HostMemory;
+        it.counts && (has_sound_link || matches!(it.health(), Health::Healthy | Health::Low))
+    });
     if judged
         || diagnosis.standings.iter().any(|it| it.2 != Health::Unknown)
         || (report.command == Command::Doctor && (!diagnosis.is_log() || shows_state(diagnosis)))

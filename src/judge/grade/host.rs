@@ -120,7 +120,10 @@ fn cause(
     topology: &Topology,
 ) -> Option<(Symptom, Option<usize>)> {
     let low = lead(Path::Host(gpu), all, views)?;
-    if low.share().is_some_and(|it| it < LIMITS.host.least_share) {
+    // A link as fast as C2C can be held that low by the memory alone.
+    let reads_alike =
+        cpu_read_rate(topology, gpu).is_some_and(|it| it < low.value * LIMITS.host.cpu_lead);
+    if !reads_alike && low.share().is_some_and(|it| it < LIMITS.host.least_share) {
         return None;
     }
     let is_remote = remote_node(topology.gpus.get(gpu)?.gpu).is_some();

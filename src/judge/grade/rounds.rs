@@ -3,6 +3,7 @@
 use super::views::Views;
 use crate::data::LIMITS;
 use crate::judge::observe::{Grade, Level, Observation, Symptom};
+use crate::report::Cell;
 use crate::report::words::group;
 use crate::stats::median;
 
@@ -10,6 +11,15 @@ use crate::stats::median;
 pub fn start_and_end(values: &[f64]) -> Option<(f64, f64)> {
     let third = values.len().div_ceil(3);
     median(values.get(..third)?).zip(median(values.get(values.len() - third..)?))
+}
+
+/// Whether the last samples are all far below the result, which then tells only of an earlier time.
+pub fn has_fallen(cell: &Cell) -> bool {
+    let last = cell
+        .samples
+        .rchunks_exact(LIMITS.repeat.fallen_samples)
+        .next();
+    last.is_some_and(|last| last.iter().all(|&it| it < cell.value * LIMITS.sweep.fall))
 }
 
 pub(super) fn grade(observations: &mut [Observation], views: &Views) {

@@ -150,12 +150,17 @@ pub(super) fn grade(observations: &mut [Observation]) {
         curve.sort_by_key(|seen| seen.cell.size);
         let healthy = curve.iter().rfind(|it| it.grade == Grade::Healthy);
         let largest_healthy = healthy.and_then(|it| it.cell.size);
+        let is_follow_up = healthy.is_some_and(|it| !it.in_test());
         let sure = sure_share(curve.iter().map(|seen| seen.cell));
         let rests = best_onwards(curve.iter().map(|seen| seen.value));
         let mut level: f64 = 0.0;
         for (seen, rest) in curve.into_iter().zip(rests) {
             if seen.cell.size < largest_healthy && !seen.stands_out && seen.is_low() {
-                seen.grade = Grade::Small;
+                match is_follow_up && seen.cell.size >= Some(LIMITS.copy.ordinary_mib << 20) {
+                    // It shows the path to be sound, but not that the buffer was too small.
+                    true => seen.cap(Level::Unusual),
+                    false => seen.grade = Grade::Small,
+                }
             }
             // NCCL changes its algorithm with the size, so its curves have steps of their own.
             if rest < level * LIMITS.sweep.fall && !seen.is_low() && !seen.is_collective() {

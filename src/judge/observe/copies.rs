@@ -73,7 +73,10 @@ impl<'a, 'b> Observer<'a, 'b> {
         let (traffic, link) = self.traffic(test, cell);
         let contention = match (test.pattern, traffic.path) {
             (_, Path::Group(_)) => Contention::Multicast,
-            (Pattern::Host(_, _, Crowd::All | Crowd::Batch), _) | (_, Path::Fan(_)) => {
+            (_, Path::Fan(_)) => Contention::Crowd,
+            (Pattern::Host(_, _, Crowd::All | Crowd::Batch), Path::Host(gpu))
+                if !self.is_only_gpu(gpu) =>
+            {
                 Contention::Crowd
             }
             (
@@ -100,6 +103,14 @@ impl<'a, 'b> Observer<'a, 'b> {
             seen.expected = self.thresholds(&seen);
         }
         seen
+    }
+
+    /// Whether no other GPU of its host took part. A log without its list of devices may be a part
+    /// of a larger one.
+    fn is_only_gpu(&self, gpu: usize) -> bool {
+        let mut gpus = self.topology.on_host_of(gpu);
+        let is_listed = gpus.next().is_some_and(|(_, it)| !it.gpu.name.is_empty());
+        is_listed && gpus.next().is_none()
     }
 
     /// What a cell of the current test moved, and the link that should have carried it.

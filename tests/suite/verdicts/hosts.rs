@@ -13,7 +13,7 @@ fn a_cached_copy_proves_the_link_of_a_host_with_slow_memory() {
         "gpus = 4\n",
         "gpus = 1\nhost.virtual_machine = true\n",
     ] {
-        for arguments in ["check", "-t 0 1 2 16 8"] {
+        for arguments in ["check", "-t 0", "-t 0 1 2 16 8"] {
             let report = h100(&format!("{machine}host.memory_rate = 30"), arguments);
             let limit = finding(&report, "slow-host-memory");
             assert_eq!(limit.confidence, Confidence::Confirmed);
@@ -87,4 +87,46 @@ fn one_socket_of_a_vm_that_hides_its_nodes_is_no_fault() {
     let far = String::from_iter((4..8).map(|gpu| fault("remote-numa", gpu, "")));
     let report = h100(&format!("host.virtual_machine = true\n{far}"), "check");
     assert_eq!(report.verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn the_tests_of_all_gpus_name_the_same_slow_link_as_the_others() {
+    let slow = |gpu| fault("slow", gpu, "path = 'host'\nshare = 0.3");
+    for tests in ["-t 0", "-t 8", "-t 10", "-t 24", "-t 65"] {
+        let lone = h100(&format!("{ONE_GPU}{}", slow(0)), tests);
+        assert_finds(&lone, Verdict::Degraded, &[("slow-host-link", &[0])]);
+        let both = h100(&format!("gpus = 2\n{}{}", slow(0), slow(1)), tests);
+        assert_finds(&both, Verdict::Degraded, &[("slow-host-link", &[0, 1])]);
+    }
+}
+
+#[test]
+fn the_tests_of_all_gpus_blame_no_link_for_slow_memory() {
+    for machine in [ONE_GPU, "gpus = 4\n"] {
+        for tests in ["-t 8", "-t 10 26", "-t 9 66"] {
+            let report = h100(&format!("{machine}host.memory_rate = 30"), tests);
+            assert_ne!(report.verdict.exit_code(), 1, "{:#?}", report.findings);
+        }
+    }
+}
+
+#[test]
+fn a_link_near_its_limit_gets_no_advice_to_use_the_size_that_it_had() {
+    let slow = fault("slow", 0, "path = 'to-device'\nshare = 0.75");
+    for seed in 0..30 {
+        let report = h100(
+            &format!("gpus = 1\nnoise = 10\nseed = {seed}\n{slow}"),
+            "-t 0",
+        );
+        assert_eq!(report.verdict.exit_code(), 0, "{:#?}", report.findings);
+    }
+}
+
+#[test]
+fn memory_that_is_far_slower_than_the_link_is_no_fault_of_the_link() {
+    let exit_code = |machine: &str| run_on(&format!("base = 'gh200'\n{machine}"), "check").code;
+    let busy = "host.other_runnable_threads = 16\nhost.memory_rate = 60\n";
+    assert_ne!(exit_code(busy), 1);
+    let slow = fault("slow", 0, "path = 'host'\nshare = 0.05");
+    assert_eq!(exit_code(&format!("{busy}{slow}")), 1);
 }

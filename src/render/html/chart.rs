@@ -1,6 +1,6 @@
 //! Curves over buffer size, with their ceilings.
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::tone;
 use crate::render::grid::{Entry, Grid};
@@ -13,7 +13,7 @@ const RIGHT: f64 = 476.0;
 const TOP: f64 = 26.0;
 const BOTTOM: f64 = 236.0;
 
-pub(super) fn curves(inventory: &Inventory, grid: &Grid) -> Markup {
+pub(super) fn curves(inventory: &Inventory, grid: &Grid) -> Html {
     let (curves, hidden) = grid.chief_curves(false);
     let heights = grid.test.cells.iter();
     let highest = heights.map(|cell| cell.value.max(cell.ceiling.unwrap_or(0.0)));
@@ -42,7 +42,7 @@ fn step(highest: f64) -> f64 {
     steps.find(|&step| step >= least).unwrap_or(10.0 * power)
 }
 
-fn chart(grid: &Grid, at: Position, curve: &[&Cell], highest: f64) -> Markup {
+fn chart(grid: &Grid, at: Position, curve: &[&Cell], highest: f64) -> Html {
     let exponent = |cell: &&Cell| (cell.size.unwrap_or(1).max(1) as f64).log2();
     let first = curve.first().map_or(0.0, exponent);
     let last = curve.last().map_or(0.0, exponent);
@@ -90,7 +90,7 @@ fn chart(grid: &Grid, at: Position, curve: &[&Cell], highest: f64) -> Markup {
     }
 }
 
-fn table(grid: &Grid, curve: &[&Cell]) -> Markup {
+fn table(grid: &Grid, curve: &[&Cell]) -> Html {
     html! {
         details {
             summary { "Results" }

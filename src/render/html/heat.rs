@@ -1,6 +1,6 @@
 //! A matrix as a shaded table or, where that would be too wide, as a picture.
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::tone;
 use crate::render::grid::{Entry, Grid, Mark, WIDEST};
@@ -14,7 +14,7 @@ const MARGIN: usize = 28;
 /// With more, the picture could not be read.
 const MOST_GPUS: usize = 144;
 
-pub(super) fn map(inventory: &Inventory, grid: &Grid) -> Markup {
+pub(super) fn map(inventory: &Inventory, grid: &Grid) -> Html {
     let gpus = grid.gpus();
     let mut summary = vec![grid.digest()];
     let signs = grid.marks().into_iter().map(|(mark, positions)| {
@@ -71,7 +71,7 @@ impl Shader {
     }
 }
 
-fn table(grid: &Grid, shader: &Shader, gpus: &[usize]) -> Markup {
+fn table(grid: &Grid, shader: &Shader, gpus: &[usize]) -> Html {
     let is_square = grid.is_square();
     let cell = |entry: Option<&Entry>| match entry {
         None => html! { td.soft { "–" } },
@@ -109,7 +109,7 @@ fn table(grid: &Grid, shader: &Shader, gpus: &[usize]) -> Markup {
 }
 
 /// Cells of one shade share a path, which keeps 72 by 72 small. Marked cells carry their sign.
-fn picture(inventory: &Inventory, grid: &Grid, shader: &Shader, gpus: &[usize]) -> Markup {
+fn picture(inventory: &Inventory, grid: &Grid, shader: &Shader, gpus: &[usize]) -> Html {
     let offset = |gpu: usize| MARGIN + SIDE * gpus.partition_point(|&other| other < gpu);
     let corner = |at: Position| match grid.ends(at) {
         (Some(row), Some(column)) => (offset(column), offset(row)),

@@ -5,7 +5,7 @@ mod heat;
 mod network;
 mod topology;
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{DOCTYPE, Html, html};
 
 use super::grid::{Entry, Grid, Mark};
 use super::sensors;
@@ -23,18 +23,18 @@ pub(super) fn title(reports: &[Report]) -> String {
 pub(super) fn frame(title: &str) -> [String; 2] {
     let head = html! {
         (DOCTYPE)
-        (PreEscaped("<html lang=\"en\">"))
+        (Html::from_already_escaped_const("<html lang=\"en\">"))
         head {
             meta charset="utf-8";
             meta name="viewport" content="width=device-width, initial-scale=1";
             title { "linkgauge: " (title) }
-            style { (PreEscaped(include_str!("style.css"))) }
+            style { (Html::from_already_escaped_const(include_str!("style.css"))) }
         }
     };
     [head.into_string() + "<body>", "</body></html>\n".to_owned()]
 }
 
-pub(super) fn article(report: &Report) -> Markup {
+pub(super) fn article(report: &Report) -> Html {
     let ran = || report.tests.iter().filter(|t| t.status != Status::Waived);
     let tests: Vec<Grid> = ran().map(Grid::new).collect();
     let (waivers, excluded) = (
@@ -70,12 +70,7 @@ pub(super) fn article(report: &Report) -> Markup {
     }
 }
 
-pub(super) fn masthead(
-    title: &str,
-    verdict: Verdict,
-    tally: &str,
-    caveat: Option<String>,
-) -> Markup {
+pub(super) fn masthead(title: &str, verdict: Verdict, tally: &str, caveat: Option<String>) -> Html {
     let verdict = keyword(&verdict);
     html! {
         p.soft { (title) }
@@ -85,12 +80,12 @@ pub(super) fn masthead(
     }
 }
 
-pub(super) fn notes(notes: &[String]) -> Markup {
+pub(super) fn notes(notes: &[String]) -> Html {
     html! { @for note in notes { p.soft { "Note: " (prose(note)) } } }
 }
 
 /// `subject` names the result that the finding is about, where there are several.
-pub(super) fn finding(finding: &Finding, subject: Option<&str>, details: Markup) -> Markup {
+pub(super) fn finding(finding: &Finding, subject: Option<&str>, details: Html) -> Html {
     let severity = keyword(&finding.severity);
     html! {
         section.finding.(severity) {
@@ -109,7 +104,7 @@ pub(super) fn finding(finding: &Finding, subject: Option<&str>, details: Markup)
 }
 
 /// Sets commands as code.
-fn prose(text: &str) -> Markup {
+fn prose(text: &str) -> Html {
     let (text, command) = words::closing_command(text);
     html! {
         @for (index, part) in text.split('`').enumerate() {
@@ -124,7 +119,7 @@ pub(super) fn word_table<const N: usize>(
     summary: &str,
     titles: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
-) -> Markup {
+) -> Html {
     html! {
         details {
             summary { (summary) }
@@ -136,7 +131,7 @@ pub(super) fn word_table<const N: usize>(
 pub(super) fn open_table<const N: usize>(
     titles: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
-) -> Markup {
+) -> Html {
     html! {
         .scroll { table.words {
             tr { @for title in titles { th { (title) } } }
@@ -145,7 +140,7 @@ pub(super) fn open_table<const N: usize>(
     }
 }
 
-fn gpus(inventory: &Inventory) -> Markup {
+fn gpus(inventory: &Inventory) -> Html {
     let rows = inventory.gpus.iter().enumerate().map(|(index, gpu)| {
         let [serial, module, part, vbios] = sensors::identity(gpu).map(|fact| fact.2);
         [
@@ -170,7 +165,7 @@ fn gpus(inventory: &Inventory) -> Markup {
 }
 
 /// GPUs that read alike share a row.
-fn errors(inventory: &Inventory) -> Markup {
+fn errors(inventory: &Inventory) -> Html {
     let describe = |(index, gpu)| {
         let facts = sensors::in_words(gpu).into_iter();
         let facts = facts.map(|(name, value)| format!("{name}: {value}"));
@@ -187,7 +182,7 @@ fn errors(inventory: &Inventory) -> Markup {
     }
 }
 
-fn test(report: &Report, grid: &Grid) -> Markup {
+fn test(report: &Report, grid: &Grid) -> Html {
     let test = grid.test;
     let is_curve = !grid.curves().is_empty();
     let size = grid.cells().find_map(|c| c.size).filter(|_| !is_curve);
@@ -209,7 +204,7 @@ fn test(report: &Report, grid: &Grid) -> Markup {
     }
 }
 
-fn failures(test: &TestResult) -> Markup {
+fn failures(test: &TestResult) -> Html {
     html! {
         @for failure in &test.failures {
             @let mark = Mark::of_failure(failure.kind);

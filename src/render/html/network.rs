@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use crate::render::grid::Mark;
 use crate::render::network::{effort, mark, marked_rate, nics, transport};
 use crate::render::words::{faulty_hosts, group};
 use crate::report::{Endpoint, Report};
 
-pub(super) fn map(report: &Report) -> Option<Markup> {
+pub(super) fn map(report: &Report) -> Option<Html> {
     let (network, inventory) = (report.network.as_ref()?, &report.inventory);
     let rails = BTreeSet::from_iter(network.endpoints.iter().map(|it| it.rail));
     let best = network

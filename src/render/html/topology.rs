@@ -1,6 +1,6 @@
 //! A picture of each host: memory above, GPUs in a row, peers below, and a share on every link.
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::tone;
 use crate::catalog::{Crowd, Direction, Pattern, Ways};
@@ -17,7 +17,7 @@ const PEERS_TOP: usize = 218;
 /// An NVLink rack. Of more hosts, only those with a finding get a picture.
 const MOST_PICTURES: usize = 18;
 
-pub(super) fn pictures(report: &Report, tests: &[Grid]) -> Markup {
+pub(super) fn pictures(report: &Report, tests: &[Grid]) -> Html {
     let inventory = &report.inventory;
     let find = |wanted: &dyn Fn(Pattern) -> bool| {
         let mut fitting = tests.iter().filter(|t| t.pattern.is_some_and(wanted));
@@ -106,7 +106,7 @@ fn share(entry: Entry, scale: f64) -> String {
 }
 
 impl Links<'_> {
-    fn picture(&self, indices: &[usize]) -> Markup {
+    fn picture(&self, indices: &[usize]) -> Html {
         let gpus = indices.iter().enumerate();
         let gpus: Vec<Placed> = gpus
             .filter_map(|(slot, &i)| Some((slot * PITCH, i, self.inventory.gpus.get(i)?)))
@@ -130,7 +130,7 @@ impl Links<'_> {
     }
 
     /// A GPU with its memory and its link to the host.
-    fn gpu(&self, left: usize, index: usize, gpu: &Gpu) -> Markup {
+    fn gpu(&self, left: usize, index: usize, gpu: &Gpu) -> Html {
         let [memory, down, up] =
             [self.memory, self.to_gpu, self.to_host].map(|t| entry(t, 0, index));
         let loaded = gpu
@@ -162,7 +162,7 @@ impl Links<'_> {
     }
 
     /// An arc for each pair with NVLinks of its own, if there is any; and the picture's height.
-    fn direct_links(&self, gpus: &[Placed]) -> Option<(Markup, usize)> {
+    fn direct_links(&self, gpus: &[Placed]) -> Option<(Html, usize)> {
         let is_direct = |one: usize, other: usize| {
             let links = self.inventory.nvlinks_towards(one, other);
             links
@@ -196,7 +196,7 @@ impl Links<'_> {
 
     /// Each GPU's link to the switch or bus. It shows the median peer, since the worst would
     /// spread one GPU's fault over all the others.
-    fn shared_links(&self, gpus: &[Placed]) -> (Markup, usize) {
+    fn shared_links(&self, gpus: &[Placed]) -> (Html, usize) {
         let Some(peers) = self.peers else {
             return (html! {}, GPU_BOTTOM + 2);
         };
@@ -237,7 +237,7 @@ impl Links<'_> {
     }
 }
 
-fn bar(left: usize, top: usize, width: usize, name: &str) -> Markup {
+fn bar(left: usize, top: usize, width: usize, name: &str) -> Html {
     html! {
         rect x=(left + 4) y=(top) width=(width.saturating_sub(8)) height="28" rx="5" {}
         text x=(left + width / 2) y=(top + 18) { (name) }

@@ -1,7 +1,7 @@
 //! Variations of a low copy, which show its cause.
 
 use crate::catalog::{Access, Crowd, Direction, Engine, Pattern, Ways};
-use crate::data::LIMITS;
+use crate::data::{Contention, LIMITS};
 use crate::judge::diagnosis::Diagnosis;
 use crate::judge::grade::host;
 use crate::judge::observe::{Observation, Symptom};
@@ -59,7 +59,13 @@ pub(super) fn variations(diagnosis: &Diagnosis, low: &Observation) -> Vec<Change
     let (Some(test), Some(size), true) = (low.test, low.cell.size, low.is_main()) else {
         return Vec::new();
     };
-    let (pattern, engine) = (test.pattern, test.engine);
+    let pattern = match test.pattern {
+        Pattern::Host(direction, ways, _) if low.contention != Contention::Crowd => {
+            Pattern::Host(direction, ways, Crowd::Alone)
+        }
+        pattern => pattern,
+    };
+    let engine = test.engine;
     let other_engine = (
         pattern,
         if engine == Engine::Ce {

@@ -5,7 +5,7 @@
 
 use super::views::Views;
 use crate::catalog::Direction;
-use crate::data::LIMITS;
+use crate::data::{LIMITS, Medium};
 use crate::judge::observe::{Grade, Level, Observation, Symptom, worst};
 use crate::report::{Change, Experiment, GIB, Gpu, MIB, Outcome, Report};
 use crate::topology::{Path, Topology};
@@ -120,11 +120,11 @@ fn cause(
     topology: &Topology,
 ) -> Option<(Symptom, Option<usize>)> {
     let low = lead(Path::Host(gpu), all, views)?;
-    // A link as fast as C2C can be held that low by the memory alone.
-    let reads_alike =
-        cpu_read_rate(topology, gpu).is_some_and(|it| it < low.value * LIMITS.host.cpu_lead);
-    if !reads_alike && low.share().is_some_and(|it| it < LIMITS.host.least_share) {
-        return None;
+    if low.share().is_some_and(|it| it < LIMITS.host.least_share) {
+        // C2C is so fast that the memory alone can hold it this low. A few CPUs read as slowly.
+        let reads_alike =
+            cpu_read_rate(topology, gpu).is_some_and(|it| it < low.value * LIMITS.host.cpu_lead);
+        return (low.medium() == Medium::C2c && reads_alike).then_some((Symptom::Slow, None));
     }
     let is_remote = remote_node(topology.gpus.get(gpu)?.gpu).is_some();
     if cured_by_moving(topology.report, low).unwrap_or(is_remote) {
@@ -158,11 +158,22 @@ fn cause(
             Some((Symptom::Slow, None))
         }
         _ if is_cleared => None,
+        Some(_) if is_one_sided(low, all, views) => Some((Symptom::Slow, None)),
         Some(_) => Some((Symptom::HostMemory, proof)),
         None if is_declared && other_threads(topology, gpu).is_none() => None,
         None if was_read && !is_memory_slow(topology, low) => None,
         None => Some((Symptom::Slow, None)),
     }
+}
+
+/// The cached copy proves only the way to the host. Slow memory would slow that way as well.
+fn is_one_sided(low: &Observation, all: &[Observation], views: &Views) -> bool {
+    let mut to_host = views.on(low.path(), all).filter(|it| {
+        let is_uncached = it.cell.size >= Some(LIMITS.copy.filling_mib * MIB);
+        it.is_plain() && is_uncached && it.direction() == Some(Direction::ToHost)
+    });
+    low.direction() == Some(Direction::ToDevice)
+        && to_host.any(|it| low.value < it.value * LIMITS.host.one_sided)
 }
 
 /// Where the nodes are hidden, the GPUs of one socket may all get the other's memory.

@@ -130,3 +130,39 @@ fn memory_that_is_far_slower_than_the_link_is_no_fault_of_the_link() {
     let slow = fault("slow", 0, "path = 'host'\nshare = 0.05");
     assert_eq!(exit_code(&format!("{busy}{slow}")), 1);
 }
+
+#[test]
+fn a_busy_host_does_not_excuse_a_link_that_is_far_slower_one_way() {
+    let exit_code = |share: f64, arguments| {
+        let slow = fault("slow", 0, &format!("path = 'to-device'\nshare = {share}"));
+        let machine = format!("{ONE_GPU}host.other_runnable_threads = 16\n{slow}");
+        h100(&machine, arguments).verdict.exit_code()
+    };
+    for arguments in ["check", "-t 0", "-t 10", "-t 16"] {
+        assert_eq!(exit_code(0.1, arguments), 1, "{arguments}");
+        assert_eq!(exit_code(0.3, arguments), 3, "{arguments}");
+        // Busy memory leaves real copies to the GPU this far behind.
+        assert_eq!(exit_code(0.72, arguments), 0, "{arguments}");
+    }
+}
+
+#[test]
+fn slow_reads_by_the_cpus_excuse_no_collapsed_pcie_link() {
+    let slow = fault("slow", 0, "path = 'host'\nshare = 0.13");
+    let report = h100(&format!("{ONE_GPU}host.memory_rate = 10\n{slow}"), "check");
+    assert_finds(&report, Verdict::Degraded, &[("slow-host-link", &[0])]);
+}
+
+#[test]
+fn a_crowd_of_one_gets_the_findings_of_a_copy_alone() {
+    for (slow, tests) in [
+        ("engine = 'sm'\nshare = 0.47", ["-t 16", "-t 26", "-t 68"]),
+        ("share = 0.72", ["-t 0", "-t 10", "-t 66"]),
+    ] {
+        let slow = fault("slow", 0, &format!("path = 'to-device'\n{slow}"));
+        for arguments in tests {
+            let report = h100(&format!("{ONE_GPU}{slow}"), arguments);
+            assert_finds(&report, Verdict::Healthy, &[("asymmetry", &[0])]);
+        }
+    }
+}

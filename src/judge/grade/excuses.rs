@@ -6,7 +6,6 @@ use super::sizes::sure_share;
 use super::views::Views;
 use crate::data::{Contention, LIMITS};
 use crate::judge::observe::{Grade, Level, Observation, Symptom};
-use crate::report::MIB;
 use crate::topology::Area;
 
 pub(super) fn grade(observations: &mut [Observation], views: &Views) {
@@ -59,8 +58,7 @@ fn excuse(low: &Observation, all: &[Observation], views: &Views) -> Option<(Symp
     if low.is_latency() || is_declared || broke || (low.stands_out && !is_fickle(low)) {
         return None;
     }
-    let fills =
-        |it: &Observation| it.in_test() || it.cell.size >= Some(LIMITS.copy.filling_mib * MIB);
+    let fills = |it: &Observation| it.in_test() || it.fills_link();
     let sound = others
         .clone()
         .filter(|(_, it)| matches!(it.grade, Grade::Healthy | Grade::Unknown) && fills(it));

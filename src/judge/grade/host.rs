@@ -121,7 +121,8 @@ fn cause(
 ) -> Option<(Symptom, Option<usize>)> {
     let low = lead(Path::Host(gpu), all, views)?;
     if low.share().is_some_and(|it| it < LIMITS.host.least_share) {
-        // C2C is so fast that the memory alone can hold it this low. A few CPUs read as slowly.
+        // The memory alone can hold C2C this low. Slow reads do not prove that, since a job may
+        // have few CPUs.
         let reads_alike =
             cpu_read_rate(topology, gpu).is_some_and(|it| it < low.value * LIMITS.host.cpu_lead);
         return (low.medium() == Medium::C2c && reads_alike).then_some((Symptom::Slow, None));
@@ -168,10 +169,8 @@ fn cause(
 
 /// The cached copy proves only the way to the host. Slow memory would slow that way as well.
 fn is_one_sided(low: &Observation, all: &[Observation], views: &Views) -> bool {
-    let mut to_host = views.on(low.path(), all).filter(|it| {
-        let is_uncached = it.cell.size >= Some(LIMITS.copy.filling_mib * MIB);
-        it.is_plain() && is_uncached && it.direction() == Some(Direction::ToHost)
-    });
+    let mut to_host = (views.on(low.path(), all))
+        .filter(|it| it.is_plain() && it.fills_link() && it.direction() == Some(Direction::ToHost));
     low.direction() == Some(Direction::ToDevice)
         && to_host.any(|it| low.value < it.value * LIMITS.host.one_sided)
 }

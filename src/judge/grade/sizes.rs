@@ -139,7 +139,7 @@ pub(super) fn grade(observations: &mut [Observation]) {
     let on_curve = |it: &&mut Observation| {
         let steady = !it.is_latency() && it.contention != Contention::Crowd && !it.is_round();
         // The cached copy that proves a host link says nothing about larger ones.
-        let is_cached = !it.in_test() && it.cell.size < Some(LIMITS.copy.filling_mib << 20);
+        let is_cached = !it.in_test() && !it.fills_link();
         it.is_judged() && steady && it.cell.size.is_some() && !is_cached
     };
     let keyed = (observations.iter_mut().filter(on_curve)).map(|it| {

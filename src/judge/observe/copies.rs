@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::observation::{Observation, Source, Thresholds};
 use crate::catalog::{self, Access, Crowd, Engine, Pattern, Test, Ways};
 use crate::data::{Contention, LIMITS, Medium, range};
-use crate::report::{Cell, Experiment, MIB, Place, Position, TestResult};
+use crate::report::{Cell, Experiment, Place, Position, TestResult};
 use crate::topology::{Area, Link, LinkKind, Path, Topology, Traffic, pcie};
 
 pub struct Observer<'a, 'b> {
@@ -64,8 +64,8 @@ impl<'a, 'b> Observer<'a, 'b> {
         let mut seen = self.observe(Source::Experiment(index), catalog::by_name(name)?, cell);
         // The others only show how the problem depends on the engine or the size.
         let other_size = name == it.test && cell.size != Some(it.size);
-        let fills = cell.size >= Some(LIMITS.copy.filling_mib * MIB);
-        seen.counts = seen.is_plain() && seen.is_by_main_engine() && fills && !other_size;
+        seen.counts =
+            seen.is_plain() && seen.is_by_main_engine() && seen.fills_link() && !other_size;
         Some(seen)
     }
 

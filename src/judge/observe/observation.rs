@@ -2,7 +2,7 @@
 
 use crate::catalog::{Direction, Engine, Pattern, Test, Ways};
 use crate::data::{Contention, LIMITS, Medium, Range};
-use crate::report::{Cell, Health, Unit};
+use crate::report::{Cell, Health, MIB, Unit};
 use crate::topology::{Area, Link, Path, Traffic};
 
 pub struct Observation<'a> {
@@ -169,6 +169,11 @@ impl<'a> Observation<'a> {
     /// A rate with the path to itself: the plainest view of a link.
     pub fn is_plain(&self) -> bool {
         self.contention == Contention::OneWay && !self.is_latency()
+    }
+
+    /// Its buffer is known to be large enough to fill a link.
+    pub fn fills_link(&self) -> bool {
+        self.cell.size >= Some(LIMITS.copy.filling_mib * MIB)
     }
 
     /// Whether programs rely on this engine for this path, so that no other makes up for it.

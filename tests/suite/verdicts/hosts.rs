@@ -141,7 +141,7 @@ fn a_busy_host_does_not_excuse_a_link_that_is_far_slower_one_way() {
     for arguments in ["check", "-t 0", "-t 10", "-t 16"] {
         assert_eq!(exit_code(0.1, arguments), 1, "{arguments}");
         assert_eq!(exit_code(0.3, arguments), 3, "{arguments}");
-        // Busy memory leaves real copies to the GPU this far behind.
+        // A little further behind than busy memory has left real copies to the GPU.
         assert_eq!(exit_code(0.72, arguments), 0, "{arguments}");
     }
 }

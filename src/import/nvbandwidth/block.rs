@@ -101,7 +101,11 @@ impl Session {
             return;
         }
         let matrix = &block.printed.main;
-        let Some(test) = block.test.or_else(|| self.guess(&block.title, matrix)) else {
+        let version = self.version(collector);
+        let Some(test) = block
+            .test
+            .or_else(|| self.guess(&block.title, matrix, version))
+        else {
             return self.run.note(
                 "A matrix that names no known test was left out; put `Running NAME.` above it.",
             );

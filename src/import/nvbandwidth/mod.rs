@@ -13,6 +13,7 @@ pub(super) use block::{columns_in_header, hundredths};
 pub(super) use json::Json;
 pub(super) use text::{Text, opens};
 
+use std::collections::BTreeSet;
 use std::num::NonZero;
 use std::rc::Rc;
 
@@ -32,6 +33,7 @@ pub fn default_size(test: &Test, version: Version) -> u64 {
     match test.index {
         _ if version < (0, 7) => 64 * MIB,
         38 | 47 | 48 if version >= (0, 11) => 4096 * MIB,
+        39 | 40 | 41 | 43 if version >= (1, 0) => 4096 * MIB,
         _ => 512 * MIB,
     }
 }
@@ -83,6 +85,8 @@ pub(super) struct Session {
     seen: u128,
     /// Likewise, with those that gave no matrix.
     named: u128,
+    /// The tests so far that the catalog lacks.
+    unknown: BTreeSet<String>,
 }
 
 impl Session {
@@ -104,6 +108,7 @@ impl Session {
             version_hint: None,
             seen: 0,
             named: 0,
+            unknown: BTreeSet::new(),
         }
     }
 
@@ -155,10 +160,10 @@ impl Session {
     }
 
     fn skip_unknown(&mut self, name: &str) {
-        self.run.note(format!(
-            "{} is not a known test, and was left out.",
-            excerpt(name)
-        ));
+        let name = excerpt(name);
+        self.run
+            .note(format!("{name} is not a known test, and was left out."));
+        self.unknown.insert(name);
     }
 
     fn waive(&mut self, test: &Test, reason: &str, collector: &mut Collector) {

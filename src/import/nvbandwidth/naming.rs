@@ -5,6 +5,9 @@ use std::sync::LazyLock;
 use super::{Matrix, Session, Version};
 use crate::catalog::{self, Pattern, TESTS, Test};
 
+/// Every version gives the same test each index below this one.
+const STABLE_INDICES: usize = 34;
+
 /// A title without the parts in which versions differ.
 fn essence(title: &str) -> String {
     let words = title.split_ascii_whitespace();
@@ -22,11 +25,12 @@ impl Session {
         values.flatten().collect()
     }
 
-    /// The tests that the command line names.
-    fn asked_for(&self) -> Vec<&'static Test> {
+    /// The tests that the command line names, by name or by an index below `indices`.
+    fn asked_for(&self, indices: usize) -> Vec<&'static Test> {
         let named = self
             .arguments("-t", "--testcase")
             .into_iter()
+            .filter(|word| !word.parse().is_ok_and(|index: usize| index >= indices))
             .filter_map(catalog::by_name_or_index);
         let prefixes = self.arguments("-p", "");
         let by_prefix =
@@ -39,16 +43,16 @@ impl Session {
         let shown = self.seen | self.named;
         let is_shown = |test: &Test| shown & (1 << test.index) != 0;
         let (mut named, prefixes) = (self.arguments("-t", "--testcase"), self.arguments("-p", ""));
+        let unknown_by_name = named.iter().filter(|it| self.unknown.contains(**it));
+        let unknown_by_index = self.unknown.len().saturating_sub(unknown_by_name.count());
         named.retain(|it| catalog::by_name_or_index(it).is_some());
         if self.command.as_ref().is_none_or(|it| it.ambiguous) || shown == 0 {
             false
         } else if !named.is_empty() {
             // Versions number their tests differently, so only the count is sure.
             let asked = named.into_iter().filter_map(catalog::by_name_or_index);
-            shown.count_ones()
-                < asked
-                    .fold(0u128, |all, it| all | 1 << it.index)
-                    .count_ones()
+            let asked = asked.fold(0u128, |all, it| all | 1 << it.index);
+            shown.count_ones() as usize + unknown_by_index < asked.count_ones() as usize
         } else if !prefixes.is_empty() {
             let matching = |prefix: &str| {
                 Vec::from_iter(TESTS.iter().filter(|it| it.name.starts_with(prefix)))
@@ -73,7 +77,12 @@ impl Session {
     }
 
     /// Several tests share most titles. The command line decides, or else the order of a full run.
-    pub(super) fn guess(&mut self, title: &str, matrix: &Matrix) -> Option<&'static Test> {
+    pub(super) fn guess(
+        &mut self,
+        title: &str,
+        matrix: &Matrix,
+        version: Option<Version>,
+    ) -> Option<&'static Test> {
         static TITLES: LazyLock<Vec<String>> =
             LazyLock::new(|| TESTS.iter().map(|test| essence(&test.title())).collect());
         let essence = essence(title);
@@ -87,7 +96,10 @@ impl Session {
             let new = tests.iter().find(|test| self.seen & (1 << test.index) == 0);
             new.or(tests.first()).copied()
         };
-        let asked: Vec<_> = self.asked_for().into_iter().filter(fits).collect();
+        // Under another version's numbering, only a title confirms an index.
+        let is_sure = !title.is_empty() || version == Some((0, 11));
+        let indices = if is_sure { TESTS.len() } else { STABLE_INDICES };
+        let asked: Vec<_> = self.asked_for(indices).into_iter().filter(fits).collect();
         if !asked.is_empty() || title.is_empty() {
             return first_new(&asked);
         }

@@ -23,7 +23,12 @@ impl Perf {
         collector: &mut Collector,
     ) -> Option<()> {
         let mut words = line.strip_prefix("nvbandwidth/")?.split(['/', ' ']);
-        let test = catalog::by_name(words.next()?)?;
+        let name = words.next()?;
+        let Some(test) = catalog::by_name(name) else {
+            session.skip_unknown(name);
+            self.is_open = true;
+            return Some(());
+        };
         let mut gpu = || {
             words
                 .next()?

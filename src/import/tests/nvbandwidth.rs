@@ -21,6 +21,69 @@ fn v0_11_is_read_with_its_doubled_local_copy_and_its_defaults() {
     );
 }
 
+/// A test's lines on one GPU.
+fn printed(name: &str, title: &str, value: &str) -> String {
+    format!("Running {name}.\nmemcpy {title} bandwidth (GB/s)\n0\n0 {value}\nSUM {name} {value}\n")
+}
+
+fn run_of(version: &str, arguments: &str, output: &str) -> String {
+    format!("$ ./nvbandwidth {arguments}\nnvbandwidth Version: {version}\n{output}")
+}
+
+#[test]
+fn from_v1_0_every_local_test_takes_4_gib() {
+    let output = printed("device_local_copy_sm", "SM local GPU(column)", "3000.00")
+        + &printed(
+            "device_local_write_sm",
+            "SM local GPU(column) write-only",
+            "3200.00",
+        );
+    for (version, size) in [("v0.11.0", 512 * MIB), ("v1.0.0", 4 * GIB)] {
+        let report = one(&run_of(version, "-p device_local", &output));
+        let cells = report.tests.iter().map(|test| &test.cells[0]);
+        assert_eq!(
+            Vec::from_iter(cells.map(|cell| (cell.value, cell.size))),
+            [(1500.0, Some(size)), (3200.0, Some(size))]
+        );
+    }
+}
+
+#[test]
+fn a_test_that_only_a_later_version_has_is_noted_and_not_taken_as_missing() {
+    let (old, new) = ("host_to_device_memcpy_ce", "host_to_device_memcpy_tma");
+    let text = printed(old, "CE CPU(row) -> GPU(column)", "55.00")
+        + &printed(new, "TMA CPU(row) -> GPU(column)", "51.00");
+    let perf = format!(
+        "&&&& PERF nvbandwidth/{old}/GPU0/GPU0 55 +GB/s\n\
+         &&&& PERF nvbandwidth/{new}/GPU0/GPU0 51 +GB/s\n&&&& nvbandwidth test PASSED\n"
+    );
+    for output in [text, perf] {
+        for (arguments, is_cut) in [
+            ("-t 0 34", false),
+            ("-t 0 host_to_device_memcpy_tma", false),
+            ("-t 0 34 1", true),
+            ("-t 0 host_to_device_memcpy_tma 1", true),
+        ] {
+            let report = one(&run_of("v1.0.0", arguments, &output));
+            assert_eq!(values(test(&report, old)), [55.0]);
+            assert!(has_note(&report, &format!("{new} is not a known test")));
+            assert_eq!(has_note(&report, "fewer tests"), is_cut, "{arguments}");
+        }
+    }
+}
+
+#[test]
+fn an_index_that_versions_number_differently_names_no_bare_matrix() {
+    let output =
+        format!("{HOST_MATRIX}SUM host_to_device_memcpy_ce 49.25\n0 1\n0 3000.00 3001.00\n");
+    let names = |version| {
+        let tests = one(&run_of(version, "-t 0 40", &output)).tests;
+        Vec::from_iter(tests.into_iter().skip(1).map(|test| test.name))
+    };
+    assert_eq!(names("v0.11.0"), ["device_local_read_sm"]);
+    assert_eq!(names("v1.0.0"), [""; 0]);
+}
+
 #[test]
 fn three_matrices_are_one_cell_whose_flows_keep_their_direction() {
     let report = one(V11);

@@ -1,7 +1,7 @@
 //! Variations of a low copy, which show its cause.
 
 use crate::catalog::{Access, Crowd, Direction, Engine, Pattern, Ways};
-use crate::data::{Contention, LIMITS};
+use crate::data::LIMITS;
 use crate::judge::diagnosis::Diagnosis;
 use crate::judge::grade::host;
 use crate::judge::observe::{Observation, Symptom};
@@ -56,14 +56,10 @@ pub(super) fn link_or_memory(diagnosis: &Diagnosis, low: &Observation) -> Vec<Ch
 /// has already measured is left out.
 pub(super) fn variations(diagnosis: &Diagnosis, low: &Observation) -> Vec<Change> {
     // A variation that is low too is not varied in turn.
-    let (Some(test), Some(size), true) = (low.test, low.cell.size, low.is_main()) else {
+    let (Some(test), Some(pattern), Some(size), true) =
+        (low.test, low.pattern(), low.cell.size, low.is_main())
+    else {
         return Vec::new();
-    };
-    let pattern = match test.pattern {
-        Pattern::Host(direction, ways, _) if low.contention != Contention::Crowd => {
-            Pattern::Host(direction, ways, Crowd::Alone)
-        }
-        pattern => pattern,
     };
     let engine = test.engine;
     let other_engine = (

@@ -91,10 +91,8 @@ fn excuse(low: &Observation, all: &[Observation], views: &Views) -> Option<(Symp
         let least = it.share().map(|it| it * LIMITS.comparable.clearly_below);
         it.name != low.name && low.share().is_some() && low.share() < least
     });
-    // All plain host copies of one way are the same copy, also those of a crowd of one.
     let by_engine = |it: &Observation| {
-        let is_host_copy = low.area() == Area::Host && it.engine() != low.engine();
-        (is_host_copy || it.pattern() == low.pattern()) && same_way(it)
+        it.pattern() == low.pattern() && it.engine() != low.engine() && same_way(it)
     };
     let better = better.filter(|(_, it)| by_engine(it) || (is_mild && low.area() != Area::Memory));
     let (sound, _) = better.min_by_key(|(_, it)| !by_engine(it))?;

@@ -1,6 +1,6 @@
 //! One result, as every later stage sees it.
 
-use crate::catalog::{Direction, Engine, Pattern, Test, Ways};
+use crate::catalog::{Crowd, Direction, Engine, Pattern, Test, Ways};
 use crate::data::{Contention, LIMITS, Medium, Range};
 use crate::report::{Cell, Health, MIB, Unit};
 use crate::topology::{Area, Link, Path, Traffic};
@@ -137,8 +137,14 @@ impl<'a> Observation<'a> {
         self.traffic.medium
     }
 
+    /// What ran. With one GPU on a host, a test of all its GPUs is a copy alone.
     pub fn pattern(&self) -> Option<Pattern> {
-        self.test.map(|test| test.pattern)
+        Some(match self.test?.pattern {
+            Pattern::Host(direction, ways, _) if self.contention != Contention::Crowd => {
+                Pattern::Host(direction, ways, Crowd::Alone)
+            }
+            pattern => pattern,
+        })
     }
 
     /// NCCL moves data with kernels.

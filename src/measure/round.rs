@@ -105,7 +105,9 @@ fn event_count(legs: &[&Leg]) -> usize {
 }
 
 fn queueing(legs: &[&Leg]) -> Vec<Call> {
-    let mut calls = vec![
+    // An event usually follows one operation.
+    let mut calls = Vec::with_capacity(2 * event_count(legs) + 2);
+    calls.extend([
         Call::Reserve {
             streams: legs.len(),
             events: event_count(legs),
@@ -120,7 +122,7 @@ fn queueing(legs: &[&Leg]) -> Vec<Call> {
             stream: 0,
             op: Op::Record { event: ORIGIN },
         },
-    ];
+    ]);
     let mut event = ORIGIN;
     for &&Leg { lane, program, .. } in legs {
         let queue = |op| Call::Queue {

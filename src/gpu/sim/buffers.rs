@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use smallvec::SmallVec;
+
 use super::contents::{Contents, Data};
 use super::error::{Outcome, ensure, refusal};
 use super::hardware::Hardware;
@@ -47,8 +49,8 @@ enum Body {
 pub struct Region {
     pub span: Span,
     pub is_multicast: bool,
-    pub allocations: Vec<usize>,
-    pub sites: Vec<Site>,
+    pub allocations: SmallVec<usize, 1>,
+    pub sites: SmallVec<Site, 1>,
 }
 
 impl Region {
@@ -63,7 +65,8 @@ impl Region {
 #[derive(Default)]
 pub struct Buffers {
     allocations: BTreeMap<usize, Allocation>,
-    names: BTreeMap<(usize, BufferId), usize>,
+    /// For each GPU, the allocations behind its buffers.
+    names: BTreeMap<usize, BTreeMap<BufferId, usize>>,
     made: usize,
     /// The bytes in use in each memory.
     used: BTreeMap<Memory, u64>,
@@ -149,7 +152,10 @@ impl Buffers {
         self.check_unused(owner.gpu, buffer)?;
         check_fabric(hardware, owner.gpu, reach)?;
         self.made += 1;
-        self.names.insert((owner.gpu, buffer), self.made);
+        self.names
+            .entry(owner.gpu)
+            .or_default()
+            .insert(buffer, self.made);
         let memory = match body {
             Body::Memory(Site::Gpu(gpu), _) => Some(Memory::OfGpu(gpu)),
             Body::Memory(Site::Host { .. }, _) => Some(Memory::OfHost(hardware.host(owner.gpu))),
@@ -171,13 +177,17 @@ impl Buffers {
     }
 
     fn check_unused(&self, gpu: usize, buffer: BufferId) -> Outcome<()> {
-        let unused = !self.names.contains_key(&(gpu, buffer));
+        let unused = self.id_of(gpu, buffer).is_none();
         ensure(unused, "the buffer's number is already in use")
     }
 
+    fn id_of(&self, gpu: usize, buffer: BufferId) -> Option<usize> {
+        self.names.get(&gpu)?.get(&buffer).copied()
+    }
+
     fn find(&self, gpu: usize, buffer: BufferId) -> Outcome<(usize, &Allocation)> {
-        let id = self.names.get(&(gpu, buffer));
-        id.and_then(|&id| Some((id, self.allocations.get(&id)?)))
+        let id = self.id_of(gpu, buffer);
+        id.and_then(|id| Some((id, self.allocations.get(&id)?)))
             .ok_or_else(|| refusal(&format!("buffer {} is unknown or freed", buffer.0)))
     }
 
@@ -225,7 +235,7 @@ impl Buffers {
             _ => return Err(refusal("the handle names another kind of object")),
         }
         allocation.holders.push(gpu);
-        self.names.insert((gpu, buffer), id);
+        self.names.entry(gpu).or_default().insert(buffer, id);
         Ok(())
     }
 
@@ -297,7 +307,10 @@ impl Buffers {
 
     /// Memory lasts until its last holder lets go.
     pub fn release(&mut self, gpu: usize, buffer: BufferId) {
-        if let Some(id) = self.names.remove(&(gpu, buffer))
+        if let Some(id) = self
+            .names
+            .get_mut(&gpu)
+            .and_then(|names| names.remove(&buffer))
             && let Some(allocation) = self.allocations.get_mut(&id)
         {
             if let Some(place) = allocation.holders.iter().position(|&holder| holder == gpu) {
@@ -316,8 +329,8 @@ impl Buffers {
     }
 
     fn holdings(&self, gpu: usize) -> impl Iterator<Item = (BufferId, &Allocation)> {
-        let names = (self.names).range((gpu, BufferId(0))..=(gpu, BufferId(u32::MAX)));
-        names.filter_map(|(name, id)| Some((name.1, self.allocations.get(id)?)))
+        let names = self.names.get(&gpu).into_iter().flatten();
+        names.filter_map(|(&buffer, id)| Some((buffer, self.allocations.get(id)?)))
     }
 
     pub fn held_by(&self, gpu: usize) -> Vec<BufferId> {
@@ -337,9 +350,9 @@ impl Buffers {
         let inside = end.is_some_and(|end| end <= allocation.bytes);
         ensure(inside, "the span is out of its buffer's range")?;
         let (allocations, sites) = match &allocation.body {
-            Body::Memory(site, _) => (vec![id], vec![*site]),
+            Body::Memory(site, _) => ([id].into(), [*site].into()),
             Body::Multicast { members, joined } => {
-                let bound: Vec<usize> = joined.values().flatten().copied().collect();
+                let bound = SmallVec::from_iter(joined.values().flatten().copied());
                 ensure(
                     bound.len() == *members,
                     "not every GPU has bound the multicast object",

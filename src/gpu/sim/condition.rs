@@ -31,7 +31,16 @@ impl Condition {
 }
 
 impl Hardware {
+    /// Every call asks this several times, and most machines have no fault.
+    #[inline]
     pub fn condition(&self, gpu: usize, now: f64) -> Condition {
+        match self.spec.faults.is_empty() {
+            true => Condition::default(),
+            false => self.apply_faults(gpu, now),
+        }
+    }
+
+    fn apply_faults(&self, gpu: usize, now: f64) -> Condition {
         let mut condition = Condition::default();
         for kind in self.faults_of(gpu).filter(|kind| kind.onset() <= now) {
             match kind {

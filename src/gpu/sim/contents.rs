@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use crate::gpu::{FillPattern, Tally};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,16 +30,17 @@ struct Piece {
 
 /// Pieces that cover `0..bytes` in order.
 #[derive(Clone, Debug, Default)]
-pub struct Contents(Vec<Piece>);
+pub struct Contents(SmallVec<Piece, 1>);
 
 impl Contents {
     pub fn of(data: Data, bytes: u64) -> Self {
-        Self(vec![Piece {
+        let whole = Piece {
             start: 0,
             end: bytes,
             data,
             origin: 0,
-        }])
+        };
+        Self([whole].into())
     }
 
     fn bytes(&self) -> u64 {
@@ -47,10 +50,11 @@ impl Contents {
     /// Adds a range of `other` at the end.
     fn append(&mut self, other: &Self, range: Range<u64>) {
         let shift = self.bytes().wrapping_sub(range.start);
-        for piece in &other.0 {
+        let before = other.0.partition_point(|piece| piece.end <= range.start);
+        for piece in &other.0[before..] {
             let (start, end) = (piece.start.max(range.start), piece.end.min(range.end));
             if start >= end {
-                continue;
+                break;
             }
             let moved = Piece {
                 start: start.wrapping_add(shift),
@@ -74,9 +78,19 @@ impl Contents {
     }
 
     pub fn write(&mut self, offset: u64, part: &Self) {
-        let mut whole = self.read(0, offset);
-        whole.append(part, 0..part.bytes());
-        whole.append(self, offset + part.bytes()..self.bytes());
+        let bytes = part.bytes();
+        let first = self.0.partition_point(|piece| piece.end <= offset);
+        // Most writes replace what one earlier write left.
+        if let (Some(old), [new]) = (self.0.get_mut(first), &part.0[..])
+            && (old.start, old.end) == (offset, offset + bytes)
+        {
+            (old.data, old.origin) = (new.data, new.origin.wrapping_add(offset));
+            return;
+        }
+        let mut whole = Self(SmallVec::with_capacity(self.0.len() + part.0.len() + 1));
+        whole.append(self, 0..offset);
+        whole.append(part, 0..bytes);
+        whole.append(self, offset + bytes..self.bytes());
         *self = whole;
     }
 

@@ -29,8 +29,12 @@ impl World {
         stream.ok_or_else(|| refusal("the stream is not reserved"))
     }
 
-    fn event(&self, gpu: usize, event: usize) -> Outcome<Option<Recording>> {
-        let event = self.units[gpu].context.events.get(event).cloned();
+    fn event(&self, gpu: usize, event: usize) -> Outcome<Option<&Recording>> {
+        let event = self.units[gpu]
+            .context
+            .events
+            .get(event)
+            .map(Option::as_ref);
         event.ok_or_else(|| refusal("the event is not reserved"))
     }
 
@@ -84,7 +88,7 @@ impl World {
             }
             Op::After { event } => {
                 // CUDA would not wait at all, which is never what the caller means.
-                let recording = self.event(gpu, event)?;
+                let recording = self.event(gpu, event)?.cloned();
                 Step::After(recording.ok_or_else(|| refusal("the event was never recorded"))?)
             }
             _ => {

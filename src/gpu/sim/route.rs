@@ -1,9 +1,11 @@
 //! The links that data takes, and what it costs on each.
 
+use smallvec::SmallVec;
+
 use super::fault::Kind;
 use super::hardware::Hardware;
 use super::spec::{End, MAX_GPUS_PER_HOST, MAX_SOCKETS, OnlyEngine, StatedLink, mebibytes};
-use super::traffic::Route;
+use super::traffic::{Costs, Route};
 use crate::catalog::{Access, Engine};
 use crate::report::PcieLink;
 
@@ -76,12 +78,12 @@ struct Router<'a> {
     hardware: &'a Hardware,
     trip: &'a Trip<'a>,
     now: f64,
-    costs: Vec<(usize, f64)>,
+    costs: Costs,
     /// The share of the narrowest link that the flow can fill by itself.
     share: f64,
     opposed: Option<(usize, f64)>,
     /// Each direction of each path taken, and what the initiator does on it.
-    paths: Vec<(End, End, Option<Access>)>,
+    paths: SmallVec<(End, End, Option<Access>), 2>,
 }
 
 impl Hardware {
@@ -91,10 +93,10 @@ impl Hardware {
             hardware: self,
             trip,
             now,
-            costs: Vec::new(),
+            costs: Costs::new(),
             share: self.condition(trip.initiator, now).time_share(),
             opposed: None,
-            paths: Vec::new(),
+            paths: SmallVec::new(),
         };
         let own = Site::Gpu(trip.initiator);
         let mut sites = trip.sources.iter().chain(trip.destinations);
@@ -113,7 +115,7 @@ impl Hardware {
         let both_ways = &self.boards[trips[0].initiator].host_link.both_ways;
         Route {
             top_rate: one.top_rate.min(other.top_rate) * both_ways.split.0,
-            costs: [one.costs, other.costs].concat(),
+            costs: one.costs.into_iter().chain(other.costs).collect(),
             opposed: None,
         }
     }

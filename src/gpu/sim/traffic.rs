@@ -2,14 +2,18 @@
 
 use std::collections::BTreeSet;
 
+use smallvec::SmallVec;
+
 /// Rates that differ by less than this fraction are equal.
 const ROUNDING: f64 = 1e-9;
+
+/// Links, each with the seconds of it that one unit of work takes up. Between two GPUs there are four.
+pub type Costs = SmallVec<(usize, f64), 4>;
 
 /// The links that a flow takes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Route {
-    /// Each link, with the seconds of it that one unit of work takes up.
-    pub costs: Vec<(usize, f64)>,
+    pub costs: Costs,
     /// The flow's rate when it is alone.
     pub top_rate: f64,
     /// While this link carries anything, only this share of the top rate is left.
@@ -103,6 +107,8 @@ impl Traffic {
             route,
             work,
             since: now,
+            // It differs from every time, so that `set_rate` makes the flow active.
+            finish: f64::NAN,
             ..Flow::default()
         };
         self.set_rate(id, top_rate, now);
@@ -110,11 +116,13 @@ impl Traffic {
 
     fn set_rate(&mut self, id: usize, rate: f64, now: f64) {
         let flow = &mut self.flows[id];
-        self.active.remove(&(flow.finish.to_bits(), id));
         flow.work = (flow.work - flow.rate * (now - flow.since)).max(0.0);
         (flow.since, flow.rate) = (now, rate);
-        flow.finish = now + flow.work / rate;
-        self.active.insert((flow.finish.to_bits(), id));
+        let before = std::mem::replace(&mut flow.finish, now + flow.work / rate);
+        if before != flow.finish {
+            self.active.remove(&(before.to_bits(), id));
+            self.active.insert((flow.finish.to_bits(), id));
+        }
     }
 
     /// The time and number of the flow that finishes next.
@@ -122,7 +130,9 @@ impl Traffic {
         if let Some(id) = self.spent.take() {
             self.remove(id);
         }
-        self.share_out(now);
+        if !self.changed.is_empty() {
+            self.share_out(now);
+        }
         let &(finish, id) = self.active.first()?;
         Some((f64::from_bits(finish), id))
     }
@@ -156,8 +166,8 @@ impl Traffic {
     }
 
     /// The flows and links that the changes can reach. The others keep their rates.
-    fn affected(&mut self) -> (Vec<usize>, Vec<usize>) {
-        let (mut flows, mut links) = (Vec::new(), Vec::new());
+    fn affected(&mut self) -> (SmallVec<usize, 8>, SmallVec<usize, 16>) {
+        let (mut flows, mut links) = (SmallVec::new(), SmallVec::new());
         while let Some(link) = self.changed.pop() {
             if std::mem::replace(&mut self.links[link].visited, true) {
                 continue;
@@ -186,7 +196,7 @@ impl Traffic {
                     self.links[link].demand += cost;
                 }
             }
-            let limits: Vec<_> = rising.drain(..).map(|id| (id, self.limit(id))).collect();
+            let limits: SmallVec<_, 8> = rising.drain(..).map(|id| (id, self.limit(id))).collect();
             let level = (limits.iter()).fold(f64::INFINITY, |level, limit| level.min(limit.1));
             for (id, limit) in limits {
                 if limit > level * (1.0 + ROUNDING) {
@@ -224,7 +234,7 @@ mod tests {
         let mut traffic = Traffic::default();
         for (gpu, top_rate, work) in [(0, 2.0, 2.0), (1, 10.0, 9.0), (2, 10.0, 19.0)] {
             let route = Route {
-                costs: vec![(0, 0.1)],
+                costs: [(0, 0.1)].into(),
                 top_rate,
                 opposed: None,
             };
@@ -244,7 +254,7 @@ mod tests {
     #[test]
     fn a_stream_that_goes_on_meets_its_new_limit() {
         let route = |top_rate| Route {
-            costs: vec![(0, 0.1)],
+            costs: [(0, 0.1)].into(),
             top_rate,
             opposed: None,
         };

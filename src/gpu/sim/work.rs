@@ -1,5 +1,7 @@
 //! Copies and kernels: which the driver takes, how long they last, and what they leave behind.
 
+use smallvec::SmallVec;
+
 use super::buffers::{Buffers, Region};
 use super::contents::{Contents, Data};
 use super::error::{Outcome, ensure};
@@ -31,11 +33,13 @@ pub struct Luck {
     pub opposed: f64,
 }
 
+/// Each has an allocation, an offset and the new contents.
+type Writes = SmallVec<(usize, u64, Contents), 1>;
+
 /// What work leaves behind when it ends. It reads its inputs when it starts, so a race shows.
 #[derive(Default)]
 pub struct Effect {
-    /// An allocation, an offset and the new contents.
-    pub writes: Vec<(usize, u64, Contents)>,
+    pub writes: Writes,
     pub tally: Tally,
 }
 
@@ -56,14 +60,14 @@ impl Work {
         luck: Luck,
     ) -> Outcome<Self> {
         let chip = &hardware.boards[gpu].gpu;
-        let (spans, engine): (Vec<Span>, _) = match op {
+        let (spans, engine): (SmallVec<Span, 4>, _) = match op {
             Op::Copy {
                 engine,
                 transfer,
                 sharers,
             } => {
                 ensure(sharers > 0, "a copy counts among its own sharers")?;
-                (vec![transfer.source, transfer.destination], engine)
+                ([transfer.source, transfer.destination].into(), engine)
             }
             Op::SplitCopy(transfers) => {
                 let spans = transfers
@@ -71,10 +75,10 @@ impl Work {
                     .flat_map(|one| [one.source, one.destination]);
                 (spans.collect(), Engine::Sm)
             }
-            Op::Fill(span, _) | Op::Check(span, _) => (vec![span], Engine::Sm),
+            Op::Fill(span, _) | Op::Check(span, _) => ([span].into(), Engine::Sm),
             Op::LinkChain(chain) | Op::CheckChain(chain) => {
                 ensure(chain.nodes() > 0, "the chain has no nodes")?;
-                (vec![chain.span], Engine::Sm)
+                ([chain.span].into(), Engine::Sm)
             }
             Op::Chase {
                 engine,
@@ -86,9 +90,9 @@ impl Work {
                 ensure(engine != Engine::Ce, "a copy engine cannot follow a chain")?;
                 ensure(sm < chip.sm_count.0, "there is no such SM")?;
                 ensure(start < chain.nodes(), "the chain has no such node")?;
-                (vec![chain.span], engine)
+                ([chain.span].into(), engine)
             }
-            _ => (Vec::new(), Engine::Sm),
+            _ => (SmallVec::new(), Engine::Sm),
         };
         let mut regions = Vec::with_capacity(spans.len());
         for &span in &spans {
@@ -174,7 +178,7 @@ impl Work {
         let mut fill = |data| {
             let region = &self.regions[0];
             let contents = Contents::of(data, bytes);
-            effect.writes = vec![(region.allocations[0], region.span.offset, contents)];
+            effect.writes = [(region.allocations[0], region.span.offset, contents)].into();
             route(trip(Engine::Sm, None, Some(0)))
         };
         let route = match self.op {
@@ -254,7 +258,7 @@ impl View<'_> {
     }
 
     /// What a copy from the first region to the second writes.
-    fn copy(&self, ends: &[Region], engine: Engine) -> Vec<(usize, u64, Contents)> {
+    fn copy(&self, ends: &[Region], engine: Engine) -> Writes {
         let (source, destination) = (&ends[0], &ends[1]);
         let others = (1..source.sites.len()).map(|member| self.read(source, member));
         let sum = others.fold(self.read(source, 0), |sum, other| sum.plus(&other));

@@ -25,9 +25,14 @@ impl<'a, 'b> Observer<'a, 'b> {
         }
     }
 
-    pub(super) fn test(&mut self, index: usize, result: &'a TestResult) -> Vec<Observation<'a>> {
+    pub(super) fn test(
+        &mut self,
+        index: usize,
+        result: &'a TestResult,
+        observations: &mut Vec<Observation<'a>>,
+    ) {
         let Some(test) = self.begin(result) else {
-            return Vec::new();
+            return;
         };
         let observe = |(at, cell)| {
             let source = Source::Test {
@@ -36,7 +41,7 @@ impl<'a, 'b> Observer<'a, 'b> {
             };
             self.observe(source, test, cell)
         };
-        result.cells.iter().enumerate().map(observe).collect()
+        observations.extend(result.cells.iter().enumerate().map(observe));
     }
 
     /// Makes this the current test.
@@ -44,10 +49,12 @@ impl<'a, 'b> Observer<'a, 'b> {
         let test = catalog::by_name(&result.name)?;
         let failed = (result.failures.iter()).flat_map(|it| it.cells.iter().copied());
         let positions = result.cells.iter().map(Cell::position).chain(failed);
-        let members: BTreeSet<usize> = match test.pattern {
-            Pattern::Bisect => positions.map(|position| position.row).collect(),
-            _ => positions.map(|position| position.column).collect(),
-        };
+        // Collecting would sort a copy of all positions, of which few differ.
+        let mut members = BTreeSet::new();
+        members.extend(positions.map(|position| match test.pattern {
+            Pattern::Bisect => position.row,
+            _ => position.column,
+        }));
         self.members = match members.len() {
             0 | 1 => self.topology.taking_part().map(|(gpu, _)| gpu).collect(),
             _ => members.into_iter().collect(),

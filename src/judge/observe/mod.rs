@@ -14,11 +14,12 @@ use crate::topology::Topology;
 /// The cells of all tests, then those of the experiments, not yet graded.
 pub fn observe<'a>(topology: &Topology<'a>) -> Vec<Observation<'a>> {
     let mut observer = copies::Observer::new(topology);
-    let mut observations = Vec::new();
+    let cells = topology.report.tests.iter().map(|test| test.cells.len());
+    let mut observations = Vec::with_capacity(cells.sum());
     for (index, result) in topology.report.tests.iter().enumerate() {
         match &result.collective {
             Some(run) => observations.extend(collective::observe(topology, index, result, run)),
-            None => observations.extend(observer.test(index, result)),
+            None => observer.test(index, result, &mut observations),
         }
     }
     let experiments = topology.report.experiments.iter().enumerate();

@@ -12,8 +12,8 @@ pub(super) struct Block {
     pub has_unread_row: bool,
     pub first_line: usize,
     pub test: Option<&'static Test>,
-    /// It belongs to a test that the catalog lacks.
-    pub unknown: bool,
+    /// The name of its test, if the catalog lacks that.
+    pub unknown: Option<String>,
     pub title: String,
     pub printed: PrintedTest,
     /// The direction that is being read, in a test with three matrices.
@@ -90,6 +90,9 @@ pub(in crate::import) fn columns_in_header(line: &str) -> Option<usize> {
 impl Session {
     pub(super) fn close(&mut self, mut block: Block, collector: &mut Collector) {
         let line = block.first_line;
+        if let Some(name) = &block.unknown {
+            return self.skip_unknown(name, block.printed.main.rows > 0);
+        }
         if block.printed.main.rows == 0 {
             let announced = block.test.is_some() || !block.title.is_empty();
             if announced && !self.run.failed {

@@ -77,7 +77,6 @@ impl Json {
                 catalog::by_name(&case.name),
                 case.status.to_ascii_lowercase().as_str(),
             ) {
-                (None, _) => session.skip_unknown(&case.name),
                 (Some(test), "passed") => case.record(test, session, collector),
                 (Some(test), "waived") => session.waive(test, &case.waiver_reason, collector),
                 (test, "error" | "running") => {
@@ -87,6 +86,7 @@ impl Json {
                         collector,
                     );
                 }
+                (None, _) => session.skip_unknown(&case.name, true),
                 (Some(test), _) => {
                     let status = excerpt(&case.status);
                     (session.run).cut_short(format!(

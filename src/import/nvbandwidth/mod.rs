@@ -13,7 +13,7 @@ pub(super) use block::{columns_in_header, hundredths};
 pub(super) use json::Json;
 pub(super) use text::{Text, opens};
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::rc::Rc;
 
@@ -85,8 +85,8 @@ pub(super) struct Session {
     seen: u128,
     /// Likewise, with those that gave no matrix.
     named: u128,
-    /// The tests so far that the catalog lacks.
-    unknown: BTreeSet<String>,
+    /// The tests so far that the catalog lacks, and whether each has ended.
+    unknown: BTreeMap<String, bool>,
 }
 
 impl Session {
@@ -108,7 +108,7 @@ impl Session {
             version_hint: None,
             seen: 0,
             named: 0,
-            unknown: BTreeSet::new(),
+            unknown: BTreeMap::new(),
         }
     }
 
@@ -159,11 +159,11 @@ impl Session {
         }
     }
 
-    fn skip_unknown(&mut self, name: &str) {
+    fn skip_unknown(&mut self, name: &str, has_ended: bool) {
         let name = excerpt(name);
         self.run
             .note(format!("{name} is not a known test, and was left out."));
-        self.unknown.insert(name);
+        self.unknown.insert(name, has_ended);
     }
 
     fn waive(&mut self, test: &Test, reason: &str, collector: &mut Collector) {

@@ -43,11 +43,14 @@ impl Session {
         let shown = self.seen | self.named;
         let is_shown = |test: &Test| shown & (1 << test.index) != 0;
         let (mut named, prefixes) = (self.arguments("-t", "--testcase"), self.arguments("-p", ""));
-        let unknown_by_name = named.iter().filter(|it| self.unknown.contains(**it));
-        let unknown_by_index = self.unknown.len().saturating_sub(unknown_by_name.count());
+        let unknown_by_name = Vec::from_iter(named.iter().filter_map(|it| self.unknown.get(*it)));
+        let ended = self.unknown.values().filter(|&&has_ended| has_ended);
+        let unknown_by_index = ended.count().saturating_sub(unknown_by_name.len());
         named.retain(|it| catalog::by_name_or_index(it).is_some());
         if self.command.as_ref().is_none_or(|it| it.ambiguous) || shown == 0 {
             false
+        } else if unknown_by_name.contains(&&false) {
+            true
         } else if !named.is_empty() {
             // Versions number their tests differently, so only the count is sure.
             let asked = named.into_iter().filter_map(catalog::by_name_or_index);

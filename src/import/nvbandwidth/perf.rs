@@ -25,7 +25,7 @@ impl Perf {
         let mut words = line.strip_prefix("nvbandwidth/")?.split(['/', ' ']);
         let name = words.next()?;
         let Some(test) = catalog::by_name(name) else {
-            session.skip_unknown(name);
+            session.skip_unknown(name, true);
             self.is_open = true;
             return Some(());
         };

@@ -18,7 +18,7 @@ impl Sums {
     pub fn add(&mut self, key: &str, sum: f64, session: &mut Session, collector: &mut Collector) {
         let (name, part) = split_key(key);
         match catalog::by_name(name) {
-            None => session.skip_unknown(name),
+            None => session.skip_unknown(name, true),
             Some(test) if part.is_none_or(|part| part == "_total") => {
                 if self.0.iter().any(|known| known.0.index == test.index) {
                     self.close(session, collector);

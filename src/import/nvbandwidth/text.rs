@@ -25,8 +25,11 @@ fn running(line: &str) -> Option<&str> {
         .strip_prefix("Running ")?
         .trim_ascii_start()
         .strip_suffix('.')?;
-    let is_name = all_bytes(name, |byte| byte.is_ascii_alphanumeric() | (byte == b'_'));
-    (is_name && name.contains('_')).then_some(name)
+    is_name(name).then_some(name)
+}
+
+fn is_name(word: &str) -> bool {
+    all_bytes(word, |byte| byte.is_ascii_alphanumeric() | (byte == b'_')) && word.contains('_')
 }
 
 fn is_title(line: &str) -> bool {
@@ -128,8 +131,11 @@ impl Text {
             "Waived" | "Waiving" => {
                 let (name, reason) = rest.split_once([':', '.'])?;
                 self.open(number, collector);
-                self.session
-                    .waive(catalog::by_name(name)?, reason, collector);
+                match catalog::by_name(name) {
+                    Some(test) => self.session.waive(test, reason, collector),
+                    None if is_name(name) => self.session.skip_unknown(name, true),
+                    None => return None,
+                }
             }
             "Waived:" => {
                 let test = self
@@ -187,8 +193,8 @@ impl Text {
 
     fn name(&mut self, name: &str) {
         self.block.test = catalog::by_name(name);
-        if self.block.test.is_none() && !std::mem::replace(&mut self.block.unknown, true) {
-            self.session.skip_unknown(name);
+        if self.block.test.is_none() {
+            self.block.unknown.get_or_insert_with(|| name.to_owned());
         }
     }
 
@@ -293,9 +299,7 @@ impl Text {
     fn open(&mut self, first_line: usize, collector: &mut Collector) {
         let block = std::mem::take(&mut self.block);
         self.block.first_line = first_line;
-        if !block.unknown {
-            self.session.close(block, collector);
-        }
+        self.session.close(block, collector);
     }
 
     pub fn finish(mut self, collector: &mut Collector) {

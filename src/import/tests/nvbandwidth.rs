@@ -73,6 +73,25 @@ fn a_test_that_only_a_later_version_has_is_noted_and_not_taken_as_missing() {
 }
 
 #[test]
+fn an_unknown_test_is_missing_until_it_has_a_result_or_is_waived() {
+    let (old, new) = ("host_to_device_memcpy_ce", "host_to_device_memcpy_tma");
+    let first = printed(old, "CE CPU(row) -> GPU(column)", "55.00");
+    for arguments in ["-t 0 34", "-t 0 host_to_device_memcpy_tma"] {
+        for (end, is_cut) in [
+            (format!("Running {new}.\n"), true),
+            (format!("Waived {new}: TMA needs Hopper\n"), false),
+        ] {
+            let report = one(&run_of("v1.0.0", arguments, &format!("{first}{end}")));
+            assert_eq!(
+                has_note(&report, "fewer tests"),
+                is_cut,
+                "{arguments}: {end}"
+            );
+        }
+    }
+}
+
+#[test]
 fn an_index_that_versions_number_differently_names_no_bare_matrix() {
     let output =
         format!("{HOST_MATRIX}SUM host_to_device_memcpy_ce 49.25\n0 1\n0 3000.00 3001.00\n");

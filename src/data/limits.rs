@@ -45,6 +45,7 @@ tables! {
     host: HostLimits {
         least_share: f64, cached_copy_mib: u64, cpu_read: f64, other_socket: f64, busy_threads: u32,
         remote_share: f64, numa_gain: f64, shared: f64, alone: f64, cpu_lead: f64, one_sided: f64,
+        other_engine: f64,
     }
     repeat: RepeatLimits { fallen_samples: usize, more_samples: usize, least_seconds: f64, agrees: f64 }
     pcie: PcieLimits {

@@ -45,6 +45,9 @@ pub(super) fn link_or_memory(diagnosis: &Diagnosis, low: &Observation) -> Vec<Ch
         Engine::Ce,
         LIMITS.host.cached_copy_mib * MIB,
     ));
+    if host::rate_to_host(low.path(), diagnosis.observations, &diagnosis.views).is_none() {
+        changes.extend(host_copy(gpu, Direction::ToHost, Engine::Ce, size));
+    }
     changes.extend(
         low.test
             .and_then(|it| change(it.pattern, it.engine, false, (0, gpu), size)),

@@ -120,21 +120,24 @@ fn cause(
     topology: &Topology,
 ) -> Option<(Symptom, Option<usize>)> {
     let low = lead(Path::Host(gpu), all, views)?;
+    let is_better = |it: &Observation| {
+        let least = it.value * LIMITS.comparable.clearly_below;
+        matches!(it.grade, Grade::Healthy | Grade::Unknown) && low.value < least
+    };
+    let is_declared = low.expected.is_some_and(|it| it.declared);
+    let read_rate = cpu_read_rate(topology, gpu);
     if low.share().is_some_and(|it| it < LIMITS.host.least_share) {
         // The memory alone can hold C2C this low. Slow reads do not prove that, since a job may
         // have few CPUs.
-        let reads_alike =
-            cpu_read_rate(topology, gpu).is_some_and(|it| it < low.value * LIMITS.host.cpu_lead);
-        return (low.medium() == Medium::C2c && reads_alike).then_some((Symptom::Slow, None));
+        let is_cleared = low.medium() != Medium::C2c
+            || read_rate.map_or(is_declared, |it| it >= low.value * LIMITS.host.cpu_lead)
+            || control(low, false, all, views, topology).is_some_and(is_better);
+        return (!is_cleared).then_some((Symptom::Slow, None));
     }
     let is_remote = remote_node(topology.gpus.get(gpu)?.gpu).is_some();
     if cured_by_moving(topology.report, low).unwrap_or(is_remote) {
         return Some((Symptom::RemoteNuma, None));
     }
-    let is_better = |it: &Observation| {
-        let least = it.value * LIMITS.comparable.clearly_below;
-        matches!(it.grade, Grade::Healthy | Grade::Unknown) && low.value < least
-    };
     let cached = views.indices(low.path()).iter().copied().rfind(|&index| {
         let it = &all[index];
         let is_cached = it.cell.size == Some(LIMITS.host.cached_copy_mib * MIB);
@@ -148,31 +151,37 @@ fn cause(
         .on(low.path(), all)
         .filter(|it| it.direction() == low.direction());
     let by_other_engine = same_way.any(|it| {
-        it.counts && it.source > low.source && it.engine() != low.engine() && is_better(it)
+        let is_later = it.counts && it.source > low.source;
+        let is_far_ahead = is_better(it) && low.value < it.value * LIMITS.host.other_engine;
+        is_later && it.engine() != low.engine() && is_far_ahead
     });
     let is_cleared = by_other_engine
         || control(low, proof.is_some(), all, views, topology).is_some_and(is_better);
-    let was_read = cpu_read_rate(topology, gpu).is_some();
-    let is_declared = low.expected.is_some_and(|it| it.declared);
     match proof {
         _ if !is_declared && may_be_far_socket(low, all, views, topology) => {
             Some((Symptom::Slow, None))
         }
         _ if is_cleared => None,
-        Some(_) if is_one_sided(low, all, views) => Some((Symptom::Slow, None)),
+        Some(_) if may_be_one_sided(low, all, views) => Some((Symptom::Slow, None)),
         Some(_) => Some((Symptom::HostMemory, proof)),
         None if is_declared && other_threads(topology, gpu).is_none() => None,
-        None if was_read && !is_memory_slow(topology, low) => None,
+        None if read_rate.is_some() && !is_memory_slow(topology, low) => None,
         None => Some((Symptom::Slow, None)),
     }
 }
 
 /// The cached copy proves only the way to the host. Slow memory would slow that way as well.
-fn is_one_sided(low: &Observation, all: &[Observation], views: &Views) -> bool {
-    let mut to_host = (views.on(low.path(), all))
-        .filter(|it| it.is_plain() && it.fills_link() && it.direction() == Some(Direction::ToHost));
+fn may_be_one_sided(low: &Observation, all: &[Observation], views: &Views) -> bool {
     low.direction() == Some(Direction::ToDevice)
-        && to_host.any(|it| low.value < it.value * LIMITS.host.one_sided)
+        && rate_to_host(low.path(), all, views)
+            .is_none_or(|rate| low.value < rate * LIMITS.host.one_sided)
+}
+
+/// The best plain copy to the host that was too large for the CPU's cache.
+pub fn rate_to_host(path: Path, all: &[Observation], views: &Views) -> Option<f64> {
+    let to_host = (views.on(path, all))
+        .filter(|it| it.is_plain() && it.fills_link() && it.direction() == Some(Direction::ToHost));
+    to_host.map(|it| it.value).max_by(f64::total_cmp)
 }
 
 /// Where the nodes are hidden, the GPUs of one socket may all get the other's memory.

@@ -132,17 +132,47 @@ fn memory_that_is_far_slower_than_the_link_is_no_fault_of_the_link() {
 }
 
 #[test]
-fn a_busy_host_does_not_excuse_a_link_that_is_far_slower_one_way() {
-    let exit_code = |share: f64, arguments| {
-        let slow = fault("slow", 0, &format!("path = 'to-device'\nshare = {share}"));
-        let machine = format!("{ONE_GPU}host.other_runnable_threads = 16\n{slow}");
-        h100(&machine, arguments).verdict.exit_code()
+fn a_collapsed_c2c_link_is_blamed_only_once_the_memory_is_cleared() {
+    let tray = "base = 'gb200-nvl72'\nhosts = 1\n";
+    let slow_memory = format!("{tray}host.memory_rate = 20");
+    let slow_link = format!("{tray}{}", fault("slow", 0, "path = 'host'\nshare = 0.1"));
+    // The first spends its time for experiments before the CPUs read the memory.
+    for arguments in ["-t 9 11", "-t 0 --no-follow-up"] {
+        assert_eq!(run_on(&slow_memory, arguments).code, 3, "{arguments}");
+        assert_eq!(run_on(&slow_link, arguments).code, 1, "{arguments}");
+    }
+}
+
+#[test]
+fn only_an_engine_that_is_far_ahead_clears_the_memory() {
+    let exit_code = |keys: String| {
+        let slow = fault("slow", 0, &format!("path = 'to-host'\n{keys}"));
+        let machine = format!("base = 'gh200'\nhost.other_runnable_threads = 16\n{slow}");
+        run_on(&machine, "-t 1 17").code
     };
-    for arguments in ["check", "-t 0", "-t 10", "-t 16"] {
-        assert_eq!(exit_code(0.1, arguments), 1, "{arguments}");
-        assert_eq!(exit_code(0.3, arguments), 3, "{arguments}");
-        // A little further behind than busy memory has left real copies to the GPU.
-        assert_eq!(exit_code(0.72, arguments), 0, "{arguments}");
+    // Here a healthy kernel is a fifth ahead.
+    let both = [0.77, 0.75, 0.73].map(|share| exit_code(format!("share = {share}")));
+    assert_eq!(both, [0, 3, 3]);
+    assert_eq!(exit_code("engine = 'ce'\nshare = 0.6".into()), 1);
+}
+
+#[test]
+fn a_busy_host_does_not_excuse_a_link_that_is_far_slower_one_way() {
+    for (gpus, arguments) in [
+        (ONE_GPU, "check"),
+        (ONE_GPU, "-t 0"),
+        (ONE_GPU, "-t 10"),
+        (ONE_GPU, "-t 16"),
+        (ONE_GPU, "sweep -t 0 --from 16M --to 512M"),
+        ("gpus = 2\n", "-t 10"),
+    ] {
+        let exit_code = |share: f64| {
+            let slow = fault("slow", 0, &format!("path = 'to-device'\nshare = {share}"));
+            let machine = format!("{gpus}host.other_runnable_threads = 16\n{slow}");
+            h100(&machine, arguments).verdict.exit_code()
+        };
+        // Busy memory leaves real copies to the GPU as far behind as the last.
+        assert_eq!([0.1, 0.3, 0.72].map(exit_code), [1, 3, 0], "{arguments}");
     }
 }
 

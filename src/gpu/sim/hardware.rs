@@ -53,6 +53,9 @@ impl Hardware {
 
     /// The faults of the GPUs among these ends, by their numbers.
     pub fn faults_at(&self, ends: impl IntoIterator<Item = End>) -> BTreeMap<usize, &Fault> {
+        if self.spec.faults.is_empty() {
+            return BTreeMap::new();
+        }
         let gpus = ends.into_iter().filter_map(|end| match end {
             End::Gpu(gpu) => Some(gpu),
             End::Host => None,

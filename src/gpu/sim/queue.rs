@@ -1,5 +1,6 @@
 //! The calls that queue work, wait for it and open gates.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::error::{Outcome, ensure, hang, refusal};
@@ -82,9 +83,10 @@ impl World {
             }
             Op::Record { event } => {
                 self.event(gpu, event)?;
-                let recording = Recording::default();
-                self.units[gpu].context.events[event] = Some(recording.clone());
-                Step::Record(recording)
+                let recording = self.units[gpu].context.events[event].get_or_insert_default();
+                // An earlier recording is used again, unless a step still holds it.
+                *Arc::make_mut(recording) = OnceLock::new();
+                Step::Record(recording.clone())
             }
             Op::After { event } => {
                 // CUDA would not wait at all, which is never what the caller means.

@@ -104,10 +104,9 @@ impl Session {
             return;
         }
         let matrix = &block.printed.main;
-        let version = self.version(collector);
         let Some(test) = block
             .test
-            .or_else(|| self.guess(&block.title, matrix, version))
+            .or_else(|| self.guess(&block.title, matrix, self.version(collector)))
         else {
             return self.run.note(
                 "A matrix that names no known test was left out; put `Running NAME.` above it.",

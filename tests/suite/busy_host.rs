@@ -1,5 +1,7 @@
 //! How many samples host copies get when their rates scatter, on simulated machines.
 
+use std::collections::BTreeSet;
+
 use linkgauge::report::{Cell, Change, Finding, Report, Severity, Status};
 
 use crate::support::run_on;
@@ -73,14 +75,29 @@ fn the_turns_end_at_their_time_caps() {
     assert_eq!(counts, [10; 8]);
 }
 
+fn hung_after(seconds: f64, arguments: &str) -> Report {
+    let hang = format!("fault = [{{ kind = 'hang', gpu = 0, after_seconds = {seconds} }}]");
+    measured(&format!("{BUSY}\n{hang}"), arguments)
+}
+
+#[test]
+fn in_the_further_turns_each_cell_follows_each_of_the_others() {
+    const TESTS: &str = "-t 0 1 16";
+    let ended = measured(BUSY, TESTS).elapsed_seconds;
+    // A hang fails the test that is running.
+    let running = |step: u32| {
+        let tests = hung_after(ended - 0.1 - 0.008 * f64::from(step), TESTS).tests;
+        tests.iter().position(|it| it.status == Status::Failed)
+    };
+    let mut order = Vec::from_iter((0..30).filter_map(running));
+    order.dedup();
+    assert_eq!(BTreeSet::from_iter(order.windows(2)).len(), 6, "{order:?}");
+}
+
 #[test]
 fn a_gpu_that_hangs_in_a_further_turn_leaves_the_other_results() {
     let ended = measured(BUSY, "-t 0 1 16 17").elapsed_seconds;
-    let hang = format!(
-        "fault = [{{ kind = 'hang', gpu = 0, after_seconds = {} }}]",
-        ended - 0.1
-    );
-    let report = measured(&format!("{BUSY}\n{hang}"), "-t 0 1 16 17");
+    let report = hung_after(ended - 0.1, "-t 0 1 16 17");
     let failed = report.tests.iter().filter(|it| it.status == Status::Failed);
     assert_eq!(failed.count(), 1);
     let counts = sample_counts(&report);

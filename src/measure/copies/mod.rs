@@ -41,9 +41,17 @@ pub(super) fn measure(
         )
     };
     let mut runs: Vec<Vec<CopyRun>> = waves.iter_mut().map(begin).collect();
-    let mut goes_on = has_others;
-    while goes_on && !workers.is_stopping() {
-        goes_on = next_turn(workers, waves, &mut runs) || busy_host::ask_for_more(&mut runs);
+    let mut order = Vec::from_iter(0..waves.len());
+    let mut random = fastrand::Rng::with_seed(0);
+    while has_others && !workers.is_stopping() {
+        if next_turn(workers, waves, &mut runs, &order) {
+            continue;
+        } else if !busy_host::ask_for_more(&mut runs) {
+            break;
+        }
+        // In a fixed order, a cell would always follow the same load, and could keep step with
+        // other load that comes at regular times. More samples would not even that out.
+        random.shuffle(&mut order);
     }
     for (trial, run) in waves.iter_mut().flatten().zip(runs.iter().flatten()) {
         if run.has_result() {
@@ -56,12 +64,18 @@ pub(super) fn measure(
 }
 
 /// Gives each wave a round. False if none wanted one.
-fn next_turn(workers: &mut Workers, waves: &mut [Vec<Trial>], runs: &mut [Vec<CopyRun>]) -> bool {
+fn next_turn(
+    workers: &mut Workers,
+    waves: &mut [Vec<Trial>],
+    runs: &mut [Vec<CopyRun>],
+    order: &[usize],
+) -> bool {
     let mut has_run = false;
-    for (trials, runs) in waves.iter_mut().zip(runs) {
+    for &wave in order {
         if workers.is_stopping() {
             break;
         }
+        let (trials, runs) = (&mut waves[wave], &mut runs[wave]);
         // A GPU that broke under another load leaves this one with the samples that it has.
         let is_broken = |&gpu: &usize| workers.error(gpu).is_some();
         for (trial, run) in trials.iter().zip(runs.iter_mut()) {

@@ -21,6 +21,18 @@ fn v0_11_is_read_with_its_doubled_local_copy_and_its_defaults() {
     );
 }
 
+#[test]
+fn a_real_run_of_v1_0_is_read_whole() {
+    let report = one(include_str!("../../../tests/fixtures/nvbandwidth-v1.0.txt"));
+    let passed = report.tests.iter().filter(|it| it.status == Status::Passed);
+    assert_eq!(passed.count(), 22);
+    assert!(!has_note(&report, "fewer tests"));
+    let cell = |name| &test(&report, name).cells[0];
+    let [copy, read] = ["device_local_copy_tma", "device_local_read_sm"].map(cell);
+    assert_eq!((copy.value, copy.size), (2133.415, Some(4 * GIB)));
+    assert_eq!((read.value, read.size), (4619.16, Some(4 * GIB)));
+}
+
 /// A test's lines on one GPU.
 fn printed(name: &str, title: &str, value: &str) -> String {
     format!("Running {name}.\nmemcpy {title} bandwidth (GB/s)\n0\n0 {value}\nSUM {name} {value}\n")

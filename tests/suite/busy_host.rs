@@ -116,6 +116,23 @@ fn a_short_repeat_that_agrees_leaves_the_longer_result() {
 }
 
 #[test]
+fn a_repeat_that_agrees_never_replaces_twice_as_many_samples() {
+    let mut close_cases = 0;
+    for seed in 0..20 {
+        let machine = format!("gpus = 1\nnoise = 6\nseed = {seed}\nfault = [{NARROW}]");
+        let unrepeated = measured(&machine, "-t 0 1 16 17 --no-follow-up");
+        let first = &unrepeated.tests[0].cells[0].samples;
+        let report = measured(&machine, "-t 0 1 16 17");
+        let (cell, repeat) = with_repeat(&report);
+        if first.len() >= 2 * repeat.samples.len() {
+            assert_eq!(&cell.samples, first, "seed {seed}");
+            close_cases += usize::from(first.len() < 3 * repeat.samples.len());
+        }
+    }
+    assert!(close_cases > 0);
+}
+
+#[test]
 fn a_repeat_that_differs_or_first_runs_alone_takes_the_cells_place() {
     let machine = format!("{BUSY}\nfault = [{NARROW}]");
     let ended = measured(&machine, "-t 0 1 16 17 --no-follow-up").elapsed_seconds;
